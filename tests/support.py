@@ -1,0 +1,71 @@
+"""Inputs, comparisons and CUDA lowering for all the tests."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ON_GPU = jax.default_backend() == "gpu"
+ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
+KERNEL = "pallas_triton" if ON_GPU else "interpret"
+
+# Half precision rounds once, by at most half of eps. float32 also pays for its sums.
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+def normal(shape, dtype=np.float32, seed=0, *, std=1.0):
+    """A seeded NumPy array, so that making an input compiles nothing."""
+    return np.asarray(std * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def assert_close(actual, expected, *, axis=-1, tolerance=None, slack=1, size=0.0, name=""):
+    """Checks each error against the largest finite value in its own row of `expected`.
+
+    The tolerance is `slack` times that of `actual`'s dtype, unless given. NaNs and infinities
+    must be in the same places. Where terms cancel, pass their magnitude as `size`: no row
+    counts as smaller than that. Integers and booleans must be equal.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape, f"{name} shape {actual.shape} != {expected.shape}"
+    if not jnp.issubdtype(actual.dtype, jnp.floating):
+        np.testing.assert_array_equal(actual, expected, err_msg=name)
+        return
+    if tolerance is None:
+        tolerance = slack * TOLERANCES[actual.dtype.name]
+    # Below the smallest normal number a float has no relative precision left.
+    size = np.maximum(size, float(jnp.finfo(actual.dtype).tiny))
+    actual, expected = np.atleast_1d(actual.astype(np.float64), expected.astype(np.float64))
+
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(
+        np.where(np.isfinite(actual), 0, actual),
+        np.where(finite, 0, expected),
+        err_msg=f"{name} NaNs or infinities differ",
+    )
+    actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+    row_size = np.abs(expected).max(axis=axis, keepdims=True, initial=0)
+    error = np.abs(actual - expected) / np.maximum(row_size, size)
+    if error.max(initial=0) > tolerance:
+        at = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
+        raise AssertionError(
+            f"{name} error {error[at]:.3g} of the row's size is above {tolerance:.3g} "
+            f"at {at}: got {actual[at]}, expected {expected[at]}"
+        )
+
+
+def abstract_h100():
+    """A context in which JAX lowers for an H100, whether or not there is one."""
+    device = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def kernel_names(text):
+    """The distinct jaxfused kernels that lowered text names, in order of first mention."""
+    return list(dict.fromkeys(re.findall(r"\bjaxfused_[a-z0-9_]+", text)))
+
+
+def cuda_kernels(fn, *args):
+    """The names of the jaxfused kernels in `fn`'s lowering for an H100."""
+    with abstract_h100():
+        return kernel_names(jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text())
