@@ -1,0 +1,25 @@
+"""What a result was measured on."""
+
+import datetime
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+
+PACKAGES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "tokamax", "torch", "liger-kernel")
+
+
+def describe() -> dict[str, Any]:
+    """The card, the versions of the packages that matter, and the date."""
+    device = jax.devices()[0]
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    return {
+        "card": device.device_kind,
+        "platform": device.platform,
+        "versions": versions,
+        "date": datetime.date.today().isoformat(),
+    }
