@@ -1,0 +1,26 @@
+"""Fused GPU kernels for the row-wise ops of a transformer."""
+
+from jaxfused._dispatch.explain import explain
+from jaxfused._ops.cross_entropy import softmax_cross_entropy_with_integer_labels
+from jaxfused._ops.dispatch_plan import DispatchPlan, dispatch_plan, routing_bitmatrix
+from jaxfused._ops.masked_softmax import masked_softmax
+from jaxfused._ops.rms_norm import add_rms_norm, rms_norm
+from jaxfused._ops.routing import Routing, top_k_routing
+from jaxfused._ops.softmax import log_softmax, softmax
+from jaxfused._ops.top_k import top_k
+
+__all__ = [
+    "DispatchPlan",
+    "Routing",
+    "add_rms_norm",
+    "dispatch_plan",
+    "explain",
+    "log_softmax",
+    "masked_softmax",
+    "rms_norm",
+    "routing_bitmatrix",
+    "softmax",
+    "softmax_cross_entropy_with_integer_labels",
+    "top_k",
+    "top_k_routing",
+]

@@ -1,0 +1,48 @@
+"""The door through which public functions reach the primitive."""
+
+import functools
+import os
+
+import jax
+from jax import lax
+from jax.interpreters import ad, mlir
+
+from jaxfused._dispatch import backends, compat, derivatives, lowering
+from jaxfused._dispatch.op import Op, Request
+from jaxfused._dispatch.primitive import bind, rowwise_p
+from jaxfused._kernels.call import Arrays
+
+ad.primitive_jvps[rowwise_p] = derivatives.jvp
+ad.primitive_transposes[rowwise_p] = derivatives.transpose
+mlir.register_lowering(rowwise_p, functools.partial(lowering.lower, cuda=False))
+mlir.register_lowering(rowwise_p, functools.partial(lowering.lower, cuda=True), platform="cuda")
+
+
+def apply(op: Op, implementation: str | None, /, **operands: jax.Array | None) -> Arrays:
+    """Apply `op` to the operands that are not None. The first is the main one."""
+    given = {name: array for name, array in operands.items() if array is not None}
+    request = Request(op, tuple(given), backends.requested(implementation), _partition_switch())
+    if request.partition:
+        compat.lower_with_devices(rowwise_p)
+    return _align_and_bind(request, *given.values())
+
+
+def _partition_switch() -> bool:
+    value = os.environ.get("JAXFUSED_PARTITION") or "0"
+    if value.lower() not in ("0", "1", "false", "true"):
+        raise ValueError(f"JAXFUSED_PARTITION is {value!r}. Set it to 1 or 0, or unset it.")
+    return value.lower() in ("1", "true")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
+    rank = max(array.ndim for array in arrays)
+    varying = frozenset().union(*map(compat.varying_axes, arrays))
+
+    def align(array: jax.Array) -> jax.Array:
+        array = lax.expand_dims(array, range(rank - array.ndim))
+        # Inside `shard_map`, this cast transposes to the `psum` that a shared weight needs.
+        missing = tuple(sorted(varying - compat.varying_axes(array)))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    return bind(request, [align(array) for array in arrays])

@@ -1,0 +1,75 @@
+"""Every use of a JAX internal, and every difference between JAX versions."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxfused._kernels.call import H100, Card
+
+# For compiling ahead of time, when only the card's name is known.
+_ABSENT_CARDS = (
+    H100,
+    Card("NVIDIA H200", capability=90, multiprocessors=132),
+    Card("NVIDIA A100", capability=80, multiprocessors=108),
+    Card("NVIDIA B200", capability=100, multiprocessors=148),
+    Card("Tesla T4", capability=75, multiprocessors=40),
+)
+
+
+def _gpu(ctx: mlir.LoweringRuleContext) -> Any:
+    backend: Any = ctx.module_context.backend
+    return backend.local_devices()[0] if backend and backend.platform == "gpu" else None
+
+
+def target_card(ctx: mlir.LoweringRuleContext) -> Card | None:
+    """The NVIDIA card that a program is being lowered for, if it is known."""
+    gpu, abstract = _gpu(ctx), jax.sharding.get_abstract_mesh().abstract_device
+    if abstract and not (gpu and gpu.device_kind == abstract.device_kind):
+        return next((c for c in _ABSENT_CARDS if abstract.device_kind.startswith(c.name)), None)
+    if not hasattr(gpu, "compute_capability"):
+        return None
+    return Card(gpu.device_kind, int(gpu.compute_capability.replace(".", "")), gpu.core_count)
+
+
+@contextlib.contextmanager
+def target_as_default_device(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
+    """Pallas asks the default device which card to compile for, and that may be a CPU."""
+    with jax.default_device(_gpu(ctx) or jax.config.jax_default_device):  # type: ignore[attr-defined]
+        yield
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def is_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the code being lowered is all that one device runs, with nothing left to split."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())
+    return getattr(context, "num_devices", 1) == 1
+
+
+def can_custom_partition(ctx: mlir.LoweringRuleContext) -> bool:
+    context = ctx.module_context.axis_context
+    return isinstance(context, mlir.ShardingContext) and bool(context.device_assignment)
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """Have JAX tell `primitive`'s lowering rule the devices, as `custom_partitioning` needs."""
+    from jax._src import dispatch
+
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def varying_axes(value: Any) -> frozenset[str]:
+    return jax.typeof(value).manual_axis_type.varying
+
+
+def without_varying_axes(avals: Sequence[Any]) -> list[Any]:
+    return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]

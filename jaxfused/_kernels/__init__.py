@@ -1,0 +1,1 @@
+"""The kernels, and the back ends that compile them."""

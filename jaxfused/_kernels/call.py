@@ -1,0 +1,73 @@
+"""What a back end is told about one call, on one device."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+Arrays = dict[str, jax.Array]
+Types = Mapping[str, jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+
+
+# Also what the interpreter imitates, so that it checks the launches that a GPU gets.
+H100 = Card("NVIDIA H100", capability=90, multiprocessors=132)
+
+
+@dataclass(frozen=True)
+class Call:
+    """Operands and results share a rank. A row runs along `axes`; other axes broadcast."""
+
+    op: str
+    options: Mapping[str, Any]
+    operands: Types  # The first is the main one.
+    results: Types
+    axes: tuple[int, ...]  # Negative and ascending.
+    sums: Mapping[str, tuple[int, ...]]  # Results that are summed over rows, and along which axes.
+    card: Card
+
+    @property
+    def main(self) -> jax.ShapeDtypeStruct:
+        return next(iter(self.operands.values()))
+
+    @property
+    def arrays(self) -> Types:
+        return {**self.operands, **self.results}
+
+    def width_of(self, name: str) -> int:
+        return math.prod(self.arrays[name].shape[axis] for axis in self.axes)
+
+    @property
+    def width(self) -> int:
+        return max(map(self.width_of, self.arrays))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The broadcast shape of the arrays, with 1 along `axes`."""
+        sizes = zip(*(array.shape for array in self.arrays.values()), strict=True)
+        return tuple(
+            1 if axis in self.axes else max(size)
+            for axis, size in enumerate(sizes, -self.main.ndim)
+        )
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def strided(self) -> bool:
+        """Whether a row's elements lie apart in memory."""
+        return math.prod(self.row_shape[self.axes[-1] :]) > 1
+
+    @property
+    def needs_64_bit_offsets(self) -> bool:
+        # Half of int32's range, because the last tile may overhang its array.
+        return self.rows * self.width >= 2**30

@@ -1,0 +1,41 @@
+"""The "interpret" back end: the same kernels and launches, on any device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.pallas_triton.launch import PallasMachine, launch
+from jaxfused._kernels.programs import table
+from jaxfused._kernels.tiles.machine import Mask
+
+declines, discourages = table.declines, table.discourages
+
+
+class _InterpretedMachine(PallasMachine):
+    def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
+        # Out of bounds, this gives NaN or an extreme integer, where Pallas would clamp and hide it.
+        values = self.refs[name][...].at[offsets].get(mode="fill", wrap_negative_indices=False)
+        return values if mask is None else jnp.where(mask, values, jnp.array(fill, values.dtype))
+
+    def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None:
+        # Pallas would write the old value back to a masked offset, which another lane may share.
+        ref = self.refs[name]
+        offsets = offsets if mask is None else jnp.where(mask, offsets, ref.size)
+        ref[...] = ref[...].at[offsets].set(values, mode="drop", wrap_negative_indices=False)
+
+    def barrier(self) -> None:
+        pass
+
+    def fast_exp2(self, x: jax.Array) -> jax.Array:
+        return jnp.exp2(x)
+
+    def fast_reciprocal(self, x: jax.Array) -> jax.Array:
+        return 1 / x
+
+
+def run(call: Call, operands: Arrays) -> Arrays:
+    interpret = functools.partial(launch, machine=_InterpretedMachine, interpret=True)
+    return table.run(call, operands, interpret)

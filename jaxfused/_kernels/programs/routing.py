@@ -1,0 +1,120 @@
+"""Expert routing: selection and weights in one kernel. Arithmetic bounds it, not memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.programs.selection import best_columns, ranks, slots
+from jaxfused._kernels.router import Router, competing
+from jaxfused._kernels.tiles.machine import both, loop
+from jaxfused._kernels.tiles.rows import Chunk, below, iota
+from jaxfused._kernels.tiles.tile import Tile, row_sum
+from jaxfused._kernels.tiles.tiling import next_power_of_two
+
+
+def _softmax_row(tile: Tile) -> Any:
+    return tile.exp_sums(lambda chunk: chunk.load("logits", -jnp.inf), cheap=False)
+
+
+def _ranking(tile: Tile, chunk: Chunk, router: Router, row: Any) -> jax.Array:
+    if not tile.has("bias"):
+        return chunk.raw("logits", -jnp.inf)
+    return competing(router.scores(chunk.load("logits", -jnp.inf), row) + chunk.load("bias"))
+
+
+def _choose(tile: Tile, router: Router, row: Any) -> jax.Array:
+    chunks = tile.chunks
+    if router.groups == 1:
+        rankings = [_ranking(tile, chunk, router, row) for chunk in chunks]
+    else:
+        chunks, rankings = _in_best_groups(tile, router, row)
+    ranked = [ranks(ranking, c.inside) for ranking, c in zip(rankings, chunks, strict=True)]
+    columns = [chunk.columns for chunk in chunks]
+    return best_columns(ranked, columns, router.k, 8 * rankings[0].dtype.itemsize)
+
+
+def _in_best_groups(tile: Tile, router: Router, row: Any) -> tuple[list[Chunk], list[jax.Array]]:
+    """One chunk with each group padded to a power of two, and its ranking of the kept groups."""
+    size = tile.width // router.groups
+    shape = (tile.rows.count, next_power_of_two(router.groups), next_power_of_two(size))
+    lanes = iota(shape[1] * shape[2])
+    if size == shape[2]:
+        chunk = Chunk(tile.rows, lanes, below(lanes, tile.width, lanes.size))
+    else:
+        group, member = lanes // shape[2], lanes % shape[2]
+        inside = (group < router.groups) & (member < size)
+        # Padding gets the highest column, to lose every tie.
+        chunk = Chunk(tile.rows, jnp.where(inside, group * size + member, 2**16 - 1), inside)
+
+    ranking = competing(_ranking(tile, chunk, router, row).astype(jnp.float32))
+    if chunk.inside is not None:
+        ranking = jnp.where(chunk.inside, ranking, -jnp.inf)
+    grouped = jnp.broadcast_to(ranking, (shape[0], lanes.size)).reshape(shape)
+    merit = grouped.max(-1)
+    if tile.has("bias") and size > 1:
+        is_best = grouped == merit[..., None]
+        runner_up = jnp.where(is_best, -jnp.inf, grouped).max(-1)
+        tied = is_best.astype(jnp.float32).sum(-1) > 1
+        merit = competing(merit + jnp.where(tied, merit, runner_up))
+
+    groups = iota(shape[1])
+    merit = ranks(merit, below(groups, router.groups, groups.size))
+    other = merit[:, None, :]
+    beaten = (other < merit[..., None]) | (
+        (other == merit[..., None]) & (groups[:, None, :] < groups[..., None])
+    )
+    kept = beaten.astype(jnp.float32).sum(-1, keepdims=True) < router.top_groups
+    return [chunk], [jnp.where(kept, grouped, -jnp.inf).reshape(shape[0], lanes.size)]
+
+
+def forward(tile: Tile, router: Router) -> None:
+    slot = slots(router.k)
+    used = below(slot, router.k, slot.size)
+    ranks_by_softmax = router.score == "softmax" and tile.has("bias")
+    row = _softmax_row(tile) if router.weighs_whole_row or ranks_by_softmax else None
+    indices = tile.load("replay", slot, used) if tile.has("replay") else _choose(tile, router, row)
+
+    valid: Any = both((indices >= 0) & (indices < tile.width), used)
+    if tile.has("token_mask"):
+        valid &= tile.load("token_mask") != 0
+    chosen = tile.load("logits", indices, valid)  # From the L1 cache.
+    tile.rows.store("weights", router.weights(chosen, valid, row) * router.scale, slot, used)
+    tile.rows.store("indices", jnp.where(valid, indices, tile.width), slot, used)
+
+
+def backward(tile: Tile, router: Router, may_repeat: bool) -> None:
+    slot = slots(router.k)
+    used = below(slot, router.k, slot.size)
+    indices = tile.load("indices", slot, used)
+    valid: Any = both(indices < tile.width, used)
+    chosen = tile.load("logits", indices, valid)
+    row = _softmax_row(tile) if router.weighs_whole_row else None
+    dchosen = router.gradients(chosen, valid, row, tile.load("dweights", slot, used))
+    dtotal = row_sum(dchosen)
+    if may_repeat:
+        dchosen = _pooled(dchosen, indices, router.k)
+
+    def through_row(logits: jax.Array) -> jax.Array:
+        # A padding token may hold NaN, and has `dtotal == 0`.
+        return jnp.where(dtotal == 0, 0, router.scores(logits, row) * -dtotal)
+
+    def background(chunk: Chunk) -> Arrays:
+        return {"dlogits": through_row(chunk.load("logits")) if row else jnp.float32(0)}
+
+    # Overwriting k entries is cheaper than comparing every expert with every index.
+    tile.store(background)
+    tile.rows.machine.barrier()
+    dchosen = dchosen + through_row(chosen) if row else dchosen
+    tile.rows.store("dlogits", dchosen, indices, valid)
+
+
+def _pooled(values: jax.Array, indices: jax.Array, k: int) -> jax.Array:
+    """For each slot, the sum of `values` over all the slots with the same index."""
+
+    def add(slot: Any, pooled: jax.Array) -> jax.Array:
+        index, value = (row_sum(jnp.where(slots(k) == slot, x, 0)) for x in (indices, values))
+        return pooled + jnp.where(indices == index, value, 0)
+
+    return loop(k, add, jnp.zeros_like(values))

@@ -1,0 +1,83 @@
+"""Exact top-k of rows that are held in registers.
+
+Values become unsigned ranks, smallest best. A rank with its column in the low bits is unique, so
+the winners are simply the k smallest, and each takes one fused add-and-minimum an element.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfused._kernels.tiles.machine import Mask, loop
+from jaxfused._kernels.tiles.rows import iota
+from jaxfused._kernels.tiles.tiling import next_power_of_two
+
+LAST = np.uint32(0xFFFFFFFF)
+_ALL_BUT_SIGN = np.uint32(0x7FFFFFFF)
+_COLUMN_BITS = 16
+MOST_COLUMNS = 2**15
+
+
+def ranks(values: jax.Array, inside: Mask = None) -> jax.Array:
+    """uint32s that ascend as `values` descend in `lax.top_k`'s order, with padding last.
+
+    A type narrower than 32 bits fills the high bits.
+    """
+    size = 8 * values.dtype.itemsize
+    bits = lax.bitcast_convert_type(values, np.dtype(f"uint{size}")).astype(jnp.uint32)
+    bits <<= np.uint32(32 - size)
+    if jnp.issubdtype(values.dtype, jnp.unsignedinteger):
+        bits = ~bits
+    elif jnp.issubdtype(values.dtype, jnp.integer):
+        bits ^= _ALL_BUT_SIGN
+    else:
+        bits = jnp.where(bits > _ALL_BUT_SIGN, bits, bits ^ _ALL_BUT_SIGN)
+    return bits if inside is None else jnp.where(inside, bits, LAST)
+
+
+def slots(k: int) -> jax.Array:
+    return iota(next_power_of_two(k))
+
+
+def best_columns(
+    ranks: Sequence[jax.Array], columns: Sequence[jax.Array], k: int, rank_bits: int
+) -> jax.Array:
+    """The columns of the `k` best ranks in `slots(k)`, best first, ties to the lower column.
+
+    `ranks` and `columns` are lists of chunks.
+    """
+    low_bits = np.uint32(2**_COLUMN_BITS - 1)
+    numbers = [column.astype(jnp.uint32) for column in columns]
+    if rank_bits <= 32 - _COLUMN_BITS:
+        keys = [rank & ~low_bits | number for rank, number in zip(ranks, numbers, strict=True)]
+    else:
+        # No room for the column. The count of distinct winners above a rank orders it as well.
+        def demote(_: Any, best: jax.Array, keys: list[jax.Array]) -> list[jax.Array]:
+            pairs = zip(ranks, keys, strict=True)
+            return [jnp.where(rank > best, key + (low_bits + 1), key) for rank, key in pairs]
+
+        keys = _ascending(ranks, k, demote, [jnp.broadcast_to(n, ranks[0].shape) for n in numbers])
+
+    def record(slot: Any, best: jax.Array, winners: jax.Array) -> jax.Array:
+        return jnp.where(slots(k) == slot, best, winners)
+
+    winners = jnp.zeros((keys[0].shape[0], next_power_of_two(k)), jnp.uint32)
+    return (_ascending(keys, k, record, winners) & low_bits).astype(jnp.int32)
+
+
+def _ascending(keys: Sequence[jax.Array], count: int, visit: Callable[..., Any], state: Any) -> Any:
+    """Fold `visit(number, key, state)` over each row's `count` smallest distinct keys."""
+
+    def step(number: Any, carry: Any) -> Any:
+        floor, state = carry
+        # Keys under the floor wrap around to the top, so winners need not be struck out.
+        gaps = functools.reduce(jnp.minimum, (key - floor for key in keys))
+        best = floor + gaps.min(-1, keepdims=True)
+        return best + 1, visit(number, best, state)
+
+    return loop(count, step, (jnp.zeros((keys[0].shape[0], 1), jnp.uint32), state))[1]

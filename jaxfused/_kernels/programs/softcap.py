@@ -1,0 +1,20 @@
+"""The soft cap on logits, `cap * tanh(logits / cap)`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfused._kernels.tiles.tile import Tile
+
+
+def capped(tile: Tile, logits: jax.Array, cap: float | None) -> tuple[jax.Array, Any]:
+    """The capped logits, and the slope of the cap."""
+    if cap is None:
+        return logits, 1
+    if tile.rows.call.main.dtype.itemsize == 2:
+        # Within 3e-7, in a third of the instructions. The hardware's tanh is only within 5e-4.
+        tanh = 1 - 2 * tile.rows.machine.fast_reciprocal(tile.exp(logits * (2 / cap), True) + 1)
+    else:
+        tanh = jnp.tanh(logits * (1 / cap))
+    return cap * tanh, 1 - tanh * tanh

@@ -1,0 +1,47 @@
+"""softmax and log_softmax. Forward moves 2 arrays of the input's size, backward 3."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfused._kernels.call import Arrays
+
+
+def _shown(tile: Any, chunk: Any, values: jax.Array, fill: float) -> jax.Array:
+    return jnp.where(chunk.load("where") != 0, values, fill) if tile.has("where") else values
+
+
+def forward(tile: Any, log: bool, approximate: bool) -> None:
+    def logits(chunk: Any) -> jax.Array:
+        return _shown(tile, chunk, chunk.load("x", -jnp.inf), -jnp.inf)
+
+    peak, total = tile.exp_sums(logits, cheap=approximate)
+    # The peak is subtracted by itself: added to log(total), a large one would swallow it.
+    normaliser = jnp.log(total) if log else 1 / total
+
+    def results(chunk: Any) -> Arrays:
+        shifted = logits(chunk) - peak
+        y = shifted - normaliser if log else tile.exp(shifted, approximate) * normaliser
+        return {"y": _shown(tile, chunk, y, -jnp.inf if log else 0)}
+
+    tile.store(results)
+
+
+def backward(tile: Any, log: bool, approximate: bool) -> None:
+    def dy(chunk: Any) -> jax.Array:
+        return _shown(tile, chunk, chunk.load("dy"), 0)
+
+    if log:
+        [total] = tile.sums(lambda chunk: [dy(chunk)])
+    else:
+        # Rounded probabilities do not sum to 1, and a confident row's gradient is that gap.
+        weighted, mass = tile.sums(lambda chunk: [chunk.load("y") * dy(chunk), chunk.load("y")])
+        mean = weighted / mass
+
+    def results(chunk: Any) -> Arrays:
+        y = chunk.load("y")
+        dx = dy(chunk) - tile.exp(y, approximate) * total if log else y * (dy(chunk) - mean)
+        return {"dx": _shown(tile, chunk, dx, 0)}
+
+    tile.store(results)

@@ -1,0 +1,1 @@
+"""Addressing, masking, tiling and launching, written once for every kernel."""

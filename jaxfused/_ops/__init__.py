@@ -1,0 +1,1 @@
+"""What each op means: its public function, checks, jnp reference and derivative."""

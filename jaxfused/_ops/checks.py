@@ -1,0 +1,145 @@
+"""Checks on a user's arguments. Each error names the argument, what arrived and the fix."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Axis = int | Sequence[int] | None
+
+
+def array(name: str, value: Any) -> jax.Array:
+    arraylike = isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number)
+    if not (arraylike or hasattr(value, "__jax_array__")):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass an array: jnp.asarray({name}).")
+    return jnp.asarray(value)
+
+
+def floats(name: str, value: Any) -> jax.Array:
+    """A real array, with integers and booleans converted as `jnp.exp` would."""
+    result = array(name, value)
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} has dtype {result.dtype}. Pass a real array.")
+    if jnp.issubdtype(result.dtype, jnp.floating):
+        return result
+    return result.astype(jnp.float64 if result.dtype.itemsize == 8 else jnp.float32)
+
+
+def integers(name: str, value: Any) -> jax.Array:
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {result.dtype}. Pass integers: {name}.astype(int).")
+    return result
+
+
+def indices(name: str, value: Any) -> jax.Array:
+    """Integers as int32. Any that do not fit stay out of every range."""
+    result = integers(name, value)
+    own, limits = jnp.iinfo(result.dtype), jnp.iinfo(jnp.int32)
+    if own.max > limits.max:
+        result = jnp.clip(result, max(own.min, limits.min), limits.max)
+    return result.astype(jnp.int32)
+
+
+def mask(name: str, value: Any, otherwise: str = "") -> jax.Array | None:
+    """A boolean or integer mask, or None. Kernels read integers as they are."""
+    if value is None:
+        return None
+    result = array(name, value)
+    if jnp.issubdtype(result.dtype, jnp.inexact):
+        raise TypeError(
+            f"{name} has dtype {result.dtype}, and a float mask is ambiguous. "
+            f"Pass `{name} > 0` if it holds 0 and 1{otherwise}."
+        )
+    return result
+
+
+def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: str) -> None:
+    if value is None:
+        return
+    sizes = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"{name} has shape {value.shape}, which does not broadcast to {tuple(shape)}, the "
+            f"shape of {of}. Give it that shape, with 1 along any axis that it shares."
+        )
+
+
+def broadcast_shape(x: jax.Array, **others: jax.Array | None) -> tuple[int, ...]:
+    shape = x.shape
+    for name, other in others.items():
+        if other is not None:
+            sizes = zip(reversed(other.shape), reversed(shape), strict=False)
+            if any(own != size and 1 not in (own, size) for own, size in sizes):
+                raise ValueError(
+                    f"{name} has shape {other.shape}, which does not broadcast against x's "
+                    f"{shape}. Give it 1 along each axis that it shares: for attention, a "
+                    f"(batch, keys) array is {name}[:, None, None, :]."
+                )
+            shape = jnp.broadcast_shapes(shape, other.shape)
+    return shape
+
+
+def has_axes(name: str, value: jax.Array, count: int, meaning: str) -> None:
+    if value.ndim < count:
+        raise ValueError(f"{name} has shape {value.shape}. It needs {meaning}.")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    """A static integer."""
+    result = operator.index(_static(name, value, "integer", (jnp.integer,)))
+    if least is not None and result < least:
+        raise ValueError(f"{name} is {result}. It must be at least {least}.")
+    return result
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    """A static, finite real number."""
+    result = float(_static(name, value, "number", (jnp.integer, jnp.floating)))
+    if not (math.isfinite(result) and least <= result <= most):
+        raise ValueError(f"{name} is {result}. It must be finite and in [{least}, {most}].")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    return bool(_static(name, value, "bool", (jnp.bool_, jnp.integer)))
+
+
+def softcap(value: Any) -> float | None:
+    result = None if value is None else number("softcap", value)
+    if result is not None and result <= 0:
+        raise ValueError(f"softcap is {result}. It must be positive, or None for no cap.")
+    return result
+
+
+def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is a traced array. Pass a Python {noun}: under jax.jit, name it in "
+            "static_argnames or close over it."
+        )
+    scalar = np.asarray(value)
+    if scalar.ndim or not any(jnp.issubdtype(scalar.dtype, kind) for kind in kinds):
+        raise TypeError(f"{name} is {value!r}. Pass a Python {noun}.")
+    return scalar
+
+
+def axes(axis: Axis, rank: int) -> tuple[int, ...]:
+    """`axis` as ascending, negative axes."""
+    if axis is None:
+        return tuple(range(-rank, 0))
+    given = [integer("axis", one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    if not all(-rank <= one < rank for one in given):
+        raise ValueError(
+            f"axis {axis} is out of bounds for an array of {rank} dimensions. "
+            f"Use axes in [{-rank}, {rank})."
+        )
+    result = sorted({one % rank - rank for one in given})
+    if len(result) < len(given):
+        raise ValueError(f"axis {axis} repeats an axis. Name each once.")
+    return tuple(result)

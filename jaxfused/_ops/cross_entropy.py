@@ -1,0 +1,172 @@
+"""`softmax_cross_entropy_with_integer_labels`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxfused._dispatch.apply import apply
+from jaxfused._dispatch.op import Apply, DifferentiableOp, Op, Wanted
+from jaxfused._kernels.call import Arrays
+from jaxfused._ops import checks
+from jaxfused._ops.rows import gather, positions, widen
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """optax's function of this name: one loss a row, in at least float32.
+
+    Args:
+        logits: Scores, with the classes along `axis`.
+        labels: Integers with the shape of `logits` less `axis`. A label that is neither a class
+            nor `ignore_index` gives NaN for its row.
+        axis: The axis of classes. Several axes are flattened, in the order given.
+        where: Which classes take part, with the rank of `logits`, or which rows, with the rank of
+            `labels`. A row with no class has loss and gradient 0.
+        ignore_index: Rows with this label have loss and gradient 0.
+        label_smoothing: The share of the target that is spread evenly over the classes.
+        z_loss: Adds `z_loss * logsumexp**2`.
+        softcap: Replaces each logit `s` by `softcap * tanh(s / softcap)` first.
+        implementation: The back end. None picks the fastest that can run the call.
+    """
+    logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
+    axes = checks.axes(axis, logits.ndim)
+    rows = [size for axis, size in enumerate(logits.shape, -logits.ndim) if axis not in axes]
+    if labels.ndim != len(rows):
+        raise ValueError(
+            f"labels has shape {labels.shape}. Give it one class a row: shape {tuple(rows)}, "
+            f"for logits of shape {logits.shape} and axis={axis}."
+        )
+    checks.broadcasts_to("labels", labels, rows, of="logits without its classes")
+    where = checks.mask("where", where)
+    if where is not None and where.ndim == len(rows):
+        where = jnp.expand_dims(where, axes)
+    if where is not None and 0 < where.ndim < logits.ndim:
+        raise ValueError(
+            f"where has shape {where.shape}, which could mean rows or classes. Give it the rank "
+            f"of logits, {logits.ndim}, or of labels, {len(rows)}."
+        )
+    checks.broadcasts_to("where", where, logits.shape, of="logits")
+    if len(axes) != 1:
+        order = axis if isinstance(axis, tuple | list) else axes
+        where = None if where is None else _classes_last(where, logits.shape, order)
+        logits, axes = _classes_last(logits, logits.shape, order), (-1,)
+
+    op = CrossEntropy(
+        axes,
+        None if ignore_index is None else checks.integer("ignore_index", ignore_index),
+        checks.number("label_smoothing", label_smoothing, 0, 1),
+        checks.number("z_loss", z_loss),
+        checks.softcap(softcap),
+    )
+    labels = jnp.expand_dims(labels, axes)
+    loss = apply(op, implementation, logits=logits, labels=labels, where=where)["loss"]
+    return loss.squeeze(axes)
+
+
+def _classes_last(array: jax.Array, shape: tuple[int, ...], axes: Any) -> jax.Array:
+    array = jnp.moveaxis(jnp.broadcast_to(array, shape), axes, range(-len(axes), 0))
+    rows = array.ndim - len(axes)
+    return array.reshape(*array.shape[:rows], math.prod(array.shape[rows:]))
+
+
+@dataclass(frozen=True)
+class _Loss(Op):
+    ignore_index: int | None
+    smoothing: float
+    z_loss: float
+    softcap: float | None
+
+    def _total(self, values: jax.Array) -> jax.Array:
+        return values.sum(self.axes, keepdims=True)
+
+    def _rows(self, logits: jax.Array, labels: jax.Array, where: Any) -> tuple[Any, Any, Any]:
+        """Which classes are visible, how many, and which rows count."""
+        visible = jnp.broadcast_to(True if where is None else where.astype(bool), logits.shape)
+        classes = logits.shape[self.axes[0]] if where is None else self._total(visible)
+        counts = jnp.broadcast_to(where is None or classes > 0, labels.shape)
+        if self.ignore_index is not None:
+            counts &= labels != self.ignore_index
+        return visible, classes, counts
+
+    def _is_class(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+        return (labels >= 0) & (labels < logits.shape[self.axes[0]])
+
+    def _capped(self, logits: jax.Array) -> jax.Array:
+        return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
+
+    def _softmax_row(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        peak = lax.stop_gradient(logits.max(self.axes, keepdims=True, initial=-jnp.inf))
+        return peak, self._total(jnp.exp(logits - peak))
+
+
+@dataclass(frozen=True)
+class CrossEntropy(_Loss, DifferentiableOp):
+    name = "cross_entropy"
+    differentiable = ("loss",)
+
+    def reference(self, logits: jax.Array, labels: jax.Array, where: Any = None) -> Arrays:
+        visible, classes, counts = self._rows(logits, labels, where)
+        capped = self._capped(widen(logits))
+        peak, total = self._softmax_row(jnp.where(visible, capped, -jnp.inf))
+        target = self._capped(widen(gather(logits, labels, self.axes[0]))) - peak
+        if self.smoothing:
+            spread = self._total(jnp.where(visible, capped - peak, 0)) / classes
+            target = (1 - self.smoothing) * target + self.smoothing * spread
+        loss = jnp.log(total) - target
+        if self.z_loss:
+            loss += self.z_loss * (peak + jnp.log(total)) ** 2
+        loss = jnp.where(counts, jnp.where(self._is_class(labels, logits), loss, jnp.nan), 0)
+        saved = {"peak": peak, "total": total}
+        if where is not None:
+            saved["classes"] = classes.astype(loss.dtype)
+        return {"loss": loss} | saved
+
+    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
+        return "logits", "labels", "where", "peak", "total", "classes"
+
+    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
+        return apply(CrossEntropyBackward(self.axes, **self.options), **kept)
+
+
+@dataclass(frozen=True)
+class CrossEntropyBackward(_Loss):
+    name = "cross_entropy_backward"
+
+    def reference(
+        self, logits: jax.Array, labels: jax.Array, dloss: jax.Array, where: Any = None, **_: Any
+    ) -> Arrays:
+        visible, classes, counts = self._rows(logits, labels, where)
+        is_label = positions(logits, self.axes[0]) == labels
+        wide = widen(logits)
+        if where is not None or self.ignore_index is not None:
+            # What does not count may hold anything, NaN included.
+            wide = jnp.where(counts & (visible | is_label), wide, 0)
+            visible |= ~counts
+        capped = self._capped(wide)
+        shown = jnp.where(visible, capped, -jnp.inf)
+        peak, total = self._softmax_row(shown)
+        dlog_total = 1 + 2 * self.z_loss * (peak + jnp.log(total)) if self.z_loss else 1
+        slopes = jnp.exp(shown - peak) * (dlog_total / total)
+        slopes = jnp.where(is_label, slopes - (1 - self.smoothing), slopes)
+        if self.smoothing:
+            share = self.smoothing / jnp.maximum(classes, 1).astype(slopes.dtype)
+            slopes -= jnp.where(visible, share, 0)
+        if self.softcap is not None:
+            slopes *= 1 - (capped / self.softcap) ** 2
+        known = jnp.where(self._is_class(labels, logits) | ~counts, 1, jnp.nan)
+        return {"dlogits": (slopes * (known * jnp.where(counts, dloss, 0))).astype(logits.dtype)}

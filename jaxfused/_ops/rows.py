@@ -1,0 +1,43 @@
+"""jnp helpers that several ops share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """At least float32, in which every op computes."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def whole_rows(x: jax.Array, shape: Sequence[Any], axes: Sequence[int]) -> jax.Array:
+    """`x`, broadcast to `shape` along `axes` alone."""
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape))]
+    wanted = jnp.broadcast_shapes(x.shape, tuple(sizes))
+    return x if wanted[len(wanted) - x.ndim :] == x.shape else jnp.broadcast_to(x, wanted)
+
+
+def shared_axes(aval: Any, axes: Sequence[int]) -> tuple[int, ...]:
+    """The axes, other than `axes`, along which an operand is shared between rows."""
+    dims = enumerate(aval.shape, -aval.ndim)
+    return tuple(axis for axis, size in dims if size == 1 and axis not in axes)
+
+
+def positions(x: jax.Array, axis: int) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
+
+
+def gather(x: jax.Array, indices: jax.Array, axis: int = -1) -> jax.Array:
+    """`x` at `indices`, and 0 where an index is past the end."""
+    return jnp.take_along_axis(x, indices, axis, mode="fill", fill_value=0)
+
+
+def scatter(values: jax.Array, indices: jax.Array, width: Any, axis: int = -1) -> jax.Array:
+    """The transpose of `gather`: rows of `width` zeros, with `values` added at `indices`."""
+    shape = list(values.shape)
+    shape[axis] = width
+    rows = jax.typeof(values).update(shape=tuple(shape))
+    return jax.linear_transpose(lambda x: gather(x, indices, axis), rows)(values)[0]
