@@ -1,0 +1,75 @@
+"""Who can run a case, and in which framework's process."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from bench.case import Case
+
+Result = dict[str, Any]
+
+LIGER_OPS = ("softmax", "rms_norm", "add_rms_norm", "cross_entropy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Provider:
+    runner: str
+    module: str
+    covers: Callable[[Case], bool]
+
+
+# In the order of measuring, so that a peer's crash comes after the main results.
+PROVIDERS = {
+    "xla": Provider("jax", "jax", lambda case: True),
+    "jaxfused": Provider("jax", "jax", lambda case: True),
+    "argmax": Provider(
+        "jax", "jax", lambda case: case.op == "top_k_routing" and case.options["k"] <= 2
+    ),
+    # Skipped later wherever it turns out to be what `jaxfused` chose.
+    "pallas_triton": Provider("jax", "jax", lambda case: True),
+    "triton": Provider("jax", "jax_triton", lambda case: case.triton),
+    "tokamax": Provider("jax", "tokamax", lambda case: case.peers and case.op == "rms_norm"),
+    "torch": Provider("torch", "torch", lambda case: case.peers),
+    "torch.compile": Provider("torch", "torch", lambda case: case.peers),
+    "liger": Provider(
+        "torch",
+        "liger_kernel",
+        lambda case: case.peers and case.op in LIGER_OPS and not case.extras,
+    ),
+}
+PEERS = ("tokamax", "torch", "torch.compile", "liger")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One thing to compile, check and time."""
+
+    case: Case
+    provider: str
+    direction: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.case.name, self.provider, self.direction
+
+
+def available(platform: str) -> list[str]:
+    if platform != "gpu":
+        return ["xla", "jaxfused"]
+    return [name for name, entry in PROVIDERS.items() if importlib.util.find_spec(entry.module)]
+
+
+def jobs_for(cases: list[Case], providers: list[str]) -> list[Job]:
+    return [
+        Job(case, name, direction)
+        for name, provider in PROVIDERS.items()
+        for case in cases
+        for direction in case.directions
+        if name in providers and provider.covers(case)
+    ]
+
+
+def failure(error: BaseException | str) -> Result:
+    reason = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return {"status": "failed", "reason": " ".join(reason.split())[:400]}

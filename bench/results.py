@@ -1,0 +1,64 @@
+"""The record of a run, and its JSON file."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from bench.case import Case
+from bench.providers import PEERS, Job, Result
+
+DIRECTORY = Path(__file__).parent / "results"
+
+
+@dataclasses.dataclass
+class Run:
+    """Results by case name, then direction, then provider."""
+
+    environment: dict[str, Any]
+    ceiling_bytes_per_second: float
+    cases: dict[str, dict[str, dict[str, Result]]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        return cls(**json.loads(path.read_text()))
+
+    def save(self, path: Path) -> None:
+        """Write one case a line, so that diffs are readable, and never leave half a file."""
+        compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+        lines = ",\n".join(f"{compact(name)}:{compact(case)}" for name, case in self.cases.items())
+        draft = path.with_suffix(".draft")
+        draft.write_text(
+            f'{{"environment":{compact(self.environment)},\n'
+            f'"ceiling_bytes_per_second":{self.ceiling_bytes_per_second:.4e},\n'
+            f'"cases":{{\n{lines}\n}}}}\n'
+        )
+        draft.replace(path)
+
+    def add(self, job: Job, result: Result) -> None:
+        if "us" in result:
+            result = result | {"share": self.floor(job.case, job.direction) / result["us"]}
+        rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in result.items()}
+        self.cases.setdefault(job.case.name, {}).setdefault(job.direction, {})[job.provider] = (
+            rounded
+        )
+
+    def floor(self, case: Case, direction: str) -> float:
+        """The microseconds that the case's bytes take at the ceiling."""
+        return 1e6 * case.floor_bytes(direction) / self.ceiling_bytes_per_second
+
+    def result(self, case: Case, direction: str, provider: str) -> Result:
+        """Empty if the provider did not run."""
+        result = self.cases.get(case.name, {}).get(direction, {}).get(provider, {})
+        if result.get("status") == "same":
+            return self.result(case, direction, "jaxfused")
+        return result
+
+    def value(self, case: Case, direction: str, provider: str, field: str = "us") -> Any:
+        """A field of a result that passed its check, else None."""
+        result = self.result(case, direction, provider)
+        return result.get(field) if result.get("status") == "ok" else None
+
+    def best_peer(self, case: Case, direction: str) -> str | None:
+        times = {peer: us for peer in PEERS if (us := self.value(case, direction, peer))}
+        return min(times, key=times.__getitem__, default=None)

@@ -1,0 +1,238 @@
+"""The benchmark's harness: its cases, its check, its workers and what it reports."""
+
+import dataclasses
+import json
+import os
+
+import jax
+import numpy as np
+import pytest
+
+from bench import __main__ as command
+from bench import checking, jax_expressions, providers, report, tables, targets, workers
+from bench.case import Target
+from bench.cases import cpu_cases, gpu_cases
+from bench.providers import Job
+from bench.results import Run
+
+CASES = {case.name: case for case in gpu_cases()}
+SOFTMAX = CASES["softmax 32768x4096"]
+ENVIRONMENT = {"card": "a card", "platform": "gpu", "versions": {"jax": "0"}, "date": "2000-01-01"}
+CEILING = 3.03e12
+
+
+def timed(us, **fields):
+    return dict(status="ok", us=float(us), launches=1, temp_bytes=0, compile_s=1.0) | fields
+
+
+def test_case_names_are_unique():
+    assert len(CASES) == len(gpu_cases())
+
+
+def test_cpu_cases_are_small_and_keep_their_rows():
+    def rows(cases):
+        return {(case.op, case.shape[case.axis]) for case in cases}
+
+    assert rows(cpu_cases()) == rows(gpu_cases())
+    assert max(case.operands["x"].nbytes for case in cpu_cases()) <= 2**21
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "train"),
+    [
+        ("softmax 32768x4096", 177, 443),
+        ("masked_softmax 2x16x2048x2048 causal", 133, 310),
+        ("masked_softmax 2x16x2048x2048 bias", 221, 532),
+        ("add_rms_norm 32768x4096", 354, 709),
+        ("cross_entropy 512x262144", 89, 266),
+        ("top_k_routing 16384x256 float32 k=8", 5.5, 11.1),
+    ],
+)
+def test_floors(name, forward, train):
+    floors = [Run(ENVIRONMENT, CEILING).floor(CASES[name], d) for d in ("forward", "train")]
+    assert floors == pytest.approx([forward, train], rel=0.01)
+
+
+def test_a_window_counts_only_its_visible_entries():
+    case = CASES["masked_softmax 2x16x2048x2048 causal window sinks"].shrunk(2048 * 2048)
+    operands = {name: operand.on_host(0) for name, operand in case.operands.items()}
+    (weights,) = jax.jit(jax_expressions.forward(case, "xla"))(operands)
+    assert case.floor_bytes("forward") == 2 * (np.count_nonzero(weights) + weights.size)
+
+
+def one_case_of_each_kind():
+    kinds = {(case.op, case.label): case.shrunk(2**12) for case in reversed(gpu_cases())}
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize("case", one_case_of_each_kind(), ids=lambda case: case.name)
+def test_providers_compute_the_same_function(case):
+    def draw(operand, seed):
+        return operand.on_host(seed).astype(jax.numpy.dtype(operand.dtype))
+
+    arguments = [{name: draw(x, seed) for seed, (name, x) in enumerate(case.operands.items())}]
+    build = jax_expressions.forward
+    if case.cotangents:
+        arguments.append(tuple(draw(x, seed) for seed, x in enumerate(case.cotangents, 10)))
+        build = jax_expressions.train
+    rivals = [job.provider for job in providers.jobs_for([case], ["xla", "argmax"])]
+    ours = jax.jit(build(case, "jaxfused"))(*arguments)
+    for rival in set(rivals):
+        theirs = jax.jit(build(case, rival))(*arguments)
+        assert verdict(case, ours[: len(theirs)], theirs)["status"] == "ok"
+
+
+def verdict(case, actual, expected):
+    comparisons = [
+        checking.compare(
+            np.asarray(a, np.float32),
+            np.asarray(b, np.float32),
+            case.axis,
+            checking.tolerance(case, b.dtype != np.int32),
+        )
+        for a, b in zip(actual, expected, strict=True)
+    ]
+    return checking.verdict(case, comparisons)
+
+
+@pytest.mark.parametrize(
+    ("factor", "status"), [(1.004, "ok"), (1.2, "wrong"), (0.0, "wrong"), (np.nan, "wrong")]
+)
+def test_the_check_sees_one_bad_row_of_small_numbers(factor, status):
+    expected = np.full((2000, 64), 1e-6, np.float32)
+    actual = expected.copy()
+    actual[-1] *= factor
+    assert verdict(SOFTMAX, [expected, actual], [expected, expected])["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "status"),
+    [
+        ("top_k 64x151936 k=50", 1, "wrong"),
+        ("top_k_routing 16384x256 float32 k=8", 1, "ok"),
+        ("top_k_routing 16384x256 float32 k=8", 20, "wrong"),
+    ],
+)
+def test_indices_are_exact_but_for_a_rare_routing_tie(name, rows, status):
+    expected = np.full((16384, 8), 100_000, np.int32)
+    actual = expected.copy()
+    actual[:rows, 0] += 1
+    assert verdict(CASES[name], [actual], [expected])["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("target", "met"),
+    [
+        (Target("forward", "ceiling", 0.88), True),
+        (Target("forward", "ceiling", 0.89), False),
+        (Target("forward", "speedup", 2), True),
+        (Target("forward", "speedup", 2.1), False),
+        (Target("forward", "speedup", 1, "best peer"), False),
+        (Target("forward", "speedup", 0.9, "best peer"), True),
+        (Target("forward", "speedup", 1 / 1.05, "pallas_triton"), False),
+        (Target("forward", "speedup", 1, "argmax"), None),
+        (Target("forward", "launches", 1), False),
+        (Target("forward", "temporary", 1), False),
+        (Target("forward", "compile", 3), True),
+        (Target("train", "ceiling", 0.1), False),
+    ],
+    ids=str,
+)
+def test_targets(target, met):
+    run = Run(ENVIRONMENT, CEILING)
+    for provider, result in {
+        "jaxfused": timed(200, launches=2, temp_bytes=2**28),
+        "xla": timed(400),
+        "pallas_triton": {"status": "same"},
+        "triton": timed(211),
+        "torch": timed(190),
+        "liger": timed(1, status="wrong"),
+    }.items():
+        run.add(Job(SOFTMAX, provider, "forward"), result)
+    run.add(Job(SOFTMAX, "jaxfused", "train"), timed(1, status="wrong"))
+    outcomes = targets.outcomes(run, dataclasses.replace(SOFTMAX, targets=(target,)))
+    assert [outcome.met for outcome in outcomes] == ([] if met is None else [met])
+
+
+class Runner:
+    """For `workers.run`: its process dies on one job, as it would after a kernel's fault."""
+
+    def __init__(self, jobs):
+        self.jobs = jobs
+
+    def start(self):
+        pass
+
+    def prepare(self):
+        return iter(self.jobs)
+
+    def measure(self, job):
+        if job.direction == "train" and job.provider == "xla":
+            os._exit(1)
+        return timed(1)
+
+
+def test_a_crash_costs_one_result():
+    jobs = providers.jobs_for([SOFTMAX], ["xla", "jaxfused"])
+    statuses = [(job.key, result["status"]) for job, result in workers.run(__name__, jobs, 1)]
+    assert statuses == list(zip((j.key for j in jobs), ["ok", "failed", "ok", "ok"], strict=True))
+
+
+def test_the_command_measures_and_stores(tmp_path, capsys):
+    only = ["--only", "^(rms_norm 32x4096$|dispatch_plan)", "--providers", "xla", "jaxfused"]
+    command.main([*only, "--output", str(tmp_path)])
+    (path,) = tmp_path.iterdir()
+    assert path.name == f"{jax.default_backend()}-partial.json"
+    run = Run.load(path)
+    assert run.environment["versions"]["jax"] == jax.__version__
+    results = [result for case in run.cases.values() for result in case.values()]
+    assert len(results) == 3
+    for result in results:
+        assert result["xla"]["status"] == result["jaxfused"]["status"] == "ok"
+        assert result["jaxfused"]["us"] > 0
+        assert result["jaxfused"]["implementation"]
+    assert "rms_norm 32x4096" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "argv", [["--only", "no such case"], ["--only", "("], ["--providers", "nobody"]], ids=str
+)
+def test_the_command_refuses_a_selection_of_nothing(argv, capsys):
+    with pytest.raises(SystemExit):
+        command.main(argv)
+    assert argv[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_report_fills_its_markers_and_draws_the_chart(tmp_path):
+    run = Run(ENVIRONMENT, CEILING)
+    for job in providers.jobs_for(gpu_cases(), list(providers.PROVIDERS)):
+        run.add(job, timed(180 if job.provider == "jaxfused" else 360, implementation="interpret"))
+    run.add(Job(SOFTMAX, "liger", "train"), providers.failure(ValueError("too\nwide")))
+    run.save(tmp_path / "gpu.json")
+    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
+    rows = [row | dict(plain_temp_gib=8, fused_temp_gib=6)]
+    (tmp_path / "models.json").write_text(json.dumps({"environment": ENVIRONMENT, "rows": rows}))
+    page = tmp_path / "benchmarks.md"
+    names = ("softmax", "problems", "models")
+    page.write_text(
+        "".join(f"Prose.\n<!-- bench:{n} -->\nstale\n<!-- /bench:{n} -->\n" for n in names)
+    )
+
+    argv = ["--results", str(tmp_path), "--docs", str(tmp_path)]
+    report.main(argv)
+    text = page.read_text()
+    assert text.count("Prose.") == 3
+    assert "stale" not in text
+    assert "| softmax 32768x4096 | 180 / 180 | 360 / 360 | 360 torch / 360 torch | 98% /" in text
+    assert "| liger | train | failed: ValueError: too wide |" in text
+    assert "| GPT | train | 3.00 | 2.00 | 1.50x | 8.00 | 6.00 | 1.15x | met |" in text
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+    report.main(argv)
+    assert page.read_text() == text
+
+
+def test_a_run_that_was_cut_short_still_has_a_table():
+    run = Run(ENVIRONMENT, CEILING, {name: {} for name in CASES})
+    run.add(Job(SOFTMAX, "xla", "forward"), timed(187))
+    _, *rows = tables.table(run, gpu_cases(), "XLA", "Over XLA", "Result")
+    assert [SOFTMAX.name, "187 / -", "-", "-"] in rows
