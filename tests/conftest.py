@@ -1,6 +1,5 @@
 """Sets up the devices, and runs each test on every back end that this machine has."""
 
-import importlib.util
 import os
 
 import jax
@@ -10,20 +9,11 @@ import pytest
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_num_cpu_devices", 8)
 
-from jaxfused._dispatch.backends import BACKENDS  # noqa: E402
-from tests.support import ON_GPU, ON_HOPPER  # noqa: E402
+from tests.support import IMPLEMENTATIONS, KERNELS, ON_GPU, WIDE_ROW_KERNELS  # noqa: E402
 
 if not ON_GPU:
     # Each program runs once on a few rows, so optimising it costs more than it saves.
     jax.config.update("jax_disable_most_optimizations", True)
-
-RUNS_HERE = {
-    "interpret": not ON_GPU,
-    "mosaic_gpu": ON_HOPPER,
-    "triton": ON_GPU and importlib.util.find_spec("jax_triton") is not None,
-}
-WIDE_ROW_KERNELS = [name for name in BACKENDS if RUNS_HERE.get(name, ON_GPU)]
-KERNELS = [name for name in WIDE_ROW_KERNELS if name != "mosaic_gpu"]
 
 
 def pytest_runtest_setup(item):
@@ -31,7 +21,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
-@pytest.fixture(scope="session", params=["xla", *KERNELS])
+@pytest.fixture(scope="session", params=IMPLEMENTATIONS)
 def implementation(request):
     """Every back end that covers every op."""
     return request.param

@@ -1,14 +1,26 @@
 """Inputs, comparisons and CUDA lowering for all the tests."""
 
+import importlib.util
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfused._dispatch.backends import BACKENDS
+
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
 KERNEL = "pallas_triton" if ON_GPU else "interpret"
+
+_RUNS_HERE = {
+    "interpret": not ON_GPU,
+    "mosaic_gpu": ON_HOPPER,
+    "triton": ON_GPU and importlib.util.find_spec("jax_triton") is not None,
+}
+WIDE_ROW_KERNELS = [name for name in BACKENDS if _RUNS_HERE.get(name, ON_GPU)]
+KERNELS = [name for name in WIDE_ROW_KERNELS if name != "mosaic_gpu"]
+IMPLEMENTATIONS = ["xla", *KERNELS]
 
 # Half precision rounds once, by at most half of eps. float32 also pays for its sums.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}

@@ -1,0 +1,69 @@
+"""Arrays past 2^31 elements and grids past 65,535 programs, made on the device.
+
+Only the last rows hold data, so those alone go to the oracle. An offset that wrapped around
+would read zeros in their place, or leave them unwritten.
+"""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxfused
+from tests.ops.calls import CALLS, MOSAIC_OPS, check_call
+from tests.ops.harness import check, coin_flips
+from tests.support import ON_HOPPER, normal
+
+pytestmark = [pytest.mark.gpu, pytest.mark.huge]
+
+ELEMENTS = 2**31
+GIVEN = 16
+
+
+def last_rows(*shape):
+    return normal((GIVEN, *shape), "bfloat16", std=2)
+
+
+def straddling_the_limit(fn, batch=None):
+    """Puts zeros before the rows given, so that half of those rows lie past `ELEMENTS`."""
+
+    def padded(scale=None, **rows):
+        shared = {} if scale is None else {"scale": scale}
+        zeros = ELEMENTS // max(a[0].size for a in rows.values()) - GIVEN // 2
+        rows = {n: jnp.pad(a, [(zeros, 0)] + [(0, 0)] * (a.ndim - 1)) for n, a in rows.items()}
+        if batch is None:
+            return jax.tree.map(lambda y: y[zeros:], fn(**rows, **shared))
+        rows = {n: a.reshape(batch, -1, *a.shape[1:]) for n, a in rows.items()}
+        outputs = jax.vmap(lambda part: fn(**part, **shared))(rows)
+        return jax.tree.map(lambda y: y[-1, -GIVEN:], outputs)
+
+    return padded
+
+
+def through_vmap(fn):
+    return straddling_the_limit(fn, batch=8)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("through", [straddling_the_limit, through_vmap])
+def test_offsets(name, through, kernel):
+    check_call(name, kernel, last_rows(4096), through=through)
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm", "top_k", "cross_entropy"])
+def test_offsets_in_wide_rows(name, kernel):
+    check_call(name, kernel, last_rows(50_257), through=straddling_the_limit)
+
+
+def test_offsets_in_a_full_size_where(kernel):
+    x = last_rows(4096)
+    check(jaxfused.softmax, kernel, x=x, where=coin_flips(x.shape), through=straddling_the_limit)
+
+
+def test_offsets_over_a_middle_axis(kernel):
+    check(jaxfused.softmax, kernel, x=last_rows(64, 64), axis=1, through=straddling_the_limit)
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters")
+@pytest.mark.parametrize("name", MOSAIC_OPS)
+def test_offsets_in_clusters(name):
+    check_call(name, "mosaic_gpu", last_rows(32_768), through=straddling_the_limit)

@@ -1,0 +1,119 @@
+"""Seeded random shapes, float types, masks and options, against the oracles."""
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import jaxfused
+from tests.ops.calls import cross_entropy
+from tests.ops.harness import FLOATS, check, coin_flips, integers
+from tests.support import normal
+
+# Each example is a compile, so there are few of them and a failure is not shrunk.
+seeded = settings(
+    max_examples=6,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.too_slow],
+)
+seeds = st.integers(0, 2**16)
+
+
+@st.composite
+def arrays(draw, least_rank=1):
+    leading = draw(st.lists(st.integers(1, 7), min_size=least_rank - 1, max_size=3))
+    shape = (*leading, draw(st.integers(1, 300)))
+    spread = draw(st.sampled_from([1, 0.01, 10]))
+    return normal(shape, draw(st.sampled_from(FLOATS)), draw(seeds), std=spread)
+
+
+@st.composite
+def shapes_broadcasting_to(draw, shape):
+    kept = shape[draw(st.integers(0, len(shape))) :]
+    return tuple(draw(st.sampled_from([size, 1])) for size in kept)
+
+
+def masks(shape):
+    heads = st.sampled_from([0.7, 0.05, 1])
+    return st.builds(coin_flips, shapes_broadcasting_to(shape), seeds, heads=heads)
+
+
+def floats(shape):
+    return st.builds(normal, shapes_broadcasting_to(shape), st.just("float32"), seeds)
+
+
+def axes(x):
+    return st.integers(-x.ndim, x.ndim - 1)
+
+
+def some_of(**options):
+    return st.fixed_dictionaries({}, optional=options)
+
+
+@seeded
+@given(op=st.sampled_from([jaxfused.softmax, jaxfused.log_softmax]), x=arrays(), data=st.data())
+def test_softmax(implementation, op, x, data):
+    check(op, implementation, x=x, **data.draw(some_of(axis=axes(x), where=masks(x.shape))))
+
+
+@seeded
+@given(x=arrays(least_rank=2), data=st.data())
+def test_masked_softmax(implementation, x, data):
+    options = some_of(
+        mask=masks(x.shape),
+        bias=floats(x.shape),
+        sinks=floats(x.shape[:-1]),
+        scale=st.just(0.125) | floats(()),
+        softcap=st.just(5.0),
+        is_causal=st.just(True),
+        local_window_size=st.tuples(st.integers(0, 5), st.integers(0, 100)),
+    )
+    check(jaxfused.masked_softmax, implementation, x=x, **data.draw(options))
+
+
+@seeded
+@given(x=arrays(), adds=st.booleans(), data=st.data())
+def test_rms_norm(implementation, x, adds, data):
+    axis = data.draw(axes(x))
+    scale = normal(x.shape[axis], data.draw(st.sampled_from(FLOATS)), seed=1)
+    op = jaxfused.add_rms_norm if adds else jaxfused.rms_norm
+    residual = {"residual": normal(x.shape, x.dtype, seed=2)} if adds else {}
+    check(op, implementation, x=x, scale=scale, axis=axis, **residual)
+
+
+@seeded
+@given(x=arrays(), data=st.data())
+def test_top_k(implementation, x, data):
+    axis = data.draw(axes(x))
+    k = data.draw(st.integers(1, min(x.shape[axis], 20)))
+    check(jaxfused.top_k, implementation, x=np.round(x).astype(x.dtype), k=k, axis=axis)
+
+
+@seeded
+@given(logits=arrays(), data=st.data())
+def test_routing(implementation, logits, data):
+    k = data.draw(st.integers(1, min(logits.shape[-1], 10)))
+    options = some_of(
+        score=st.sampled_from(["sigmoid", "sqrt_softplus", "identity"]),
+        renormalize=st.just(False),
+        token_mask=masks(logits.shape[:-1]),
+    )
+    check(jaxfused.top_k_routing, implementation, logits=logits, k=k, **data.draw(options))
+
+
+@seeded
+@given(logits=arrays(), data=st.data())
+def test_cross_entropy(implementation, logits, data):
+    axis = data.draw(axes(logits))
+    labels = integers(tuple(np.delete(logits.shape, axis)), 0, logits.shape[axis])
+    options = some_of(
+        where=st.just(coin_flips(logits.shape)),
+        ignore_index=st.just(0),
+        label_smoothing=st.just(0.2),
+        z_loss=st.just(1e-3),
+        softcap=st.just(5.0),
+    )
+    arguments = dict(logits=logits, labels=labels, axis=axis, **data.draw(options))
+    check(cross_entropy, implementation, **arguments)
