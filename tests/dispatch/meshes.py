@@ -1,0 +1,86 @@
+"""A mesh of the eight CPU devices, ways to split the table's operands, and what that costs."""
+
+import collections
+import re
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tests.dispatch.programs import assert_same, expected
+
+MESH_SHAPE = {"data": 4, "model": 2}
+EXPLICIT = (AxisType.Explicit, AxisType.Explicit)
+AUTO = (AxisType.Auto, AxisType.Auto)
+
+# A layout gives the mesh axis for each of the table's axes that is split. With ROWS, a causal
+# softmax must know where its shard's queries start.
+ROWS = {"b": "data", "q": "model"}
+COLUMNS = {"b": "data", "k": "model"}
+
+COLLECTIVE = re.compile(
+    r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+
+
+def cpu_mesh(axis_types):
+    devices = np.reshape(jax.devices("cpu"), tuple(MESH_SHAPE.values()))
+    return Mesh(devices, tuple(MESH_SHAPE), axis_types=axis_types)
+
+
+def h100_mesh(axis_types):
+    return jax.sharding.AbstractMesh(
+        tuple(MESH_SHAPE.values()),
+        tuple(MESH_SHAPE),
+        axis_types,
+        abstract_device=jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda"),
+    )
+
+
+def specs(all_axes, layout):
+    return [PartitionSpec(*map(layout.get, axes)) for axes in all_axes]
+
+
+def shardings(op, mesh, layout):
+    return [NamedSharding(mesh, spec) for spec in specs(op.axes, layout)]
+
+
+def sharded_inputs(op, mesh, layout):
+    return jax.device_put(op.inputs(), shardings(op, mesh, layout))
+
+
+def abstract_inputs(op, mesh, layout):
+    return [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        for x, sharding in zip(op.inputs(), shardings(op, mesh, layout), strict=True)
+    ]
+
+
+def shard_mapped(op, fn, layout, **options):
+    return jax.shard_map(
+        lambda *inputs: jax.tree.leaves(fn(*inputs)),
+        in_specs=tuple(specs(op.axes, layout)),
+        out_specs=specs(op.results, layout),
+        **options,
+    )
+
+
+def collectives(compiled):
+    return collections.Counter(COLLECTIVE.findall(compiled.as_text()))
+
+
+def sums_for_shared_operands(op):
+    """The most that split rows may cost: one all-reduce for each operand that shards share."""
+    shared = [op.axes[i] for i in op.differentiable if not set(ROWS) <= set(op.axes[i])]
+    # XLA sums a scalar over one mesh axis at a time, in plain JAX too.
+    return collections.Counter({"all-reduce": sum(1 if axes else len(ROWS) for axes in shared)})
+
+
+def check_on_mesh(op, program, mesh, layout):
+    """Checks the results and gradients of `program`, and returns its collectives."""
+    inputs = sharded_inputs(op, mesh, layout)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(program).lower(*inputs).compile()
+        actual = compiled(*inputs)
+    assert_same(actual, expected(op, op.inputs()))
+    return collectives(compiled)

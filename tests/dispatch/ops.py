@@ -1,0 +1,194 @@
+"""The table of ops that every transformation, mesh and fallback is tested against.
+
+A new op joins all of those tests by one entry in `OPS`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfused
+from tests.dispatch import plain
+from tests.support import normal
+
+# Operands and results are described by one letter an axis: batch, query, the axis that the op
+# reduces, chosen experts, an axis that broadcasts, and one whose size does not matter.
+SIZES = {"b": 8, "q": 10, "k": 12, "c": 3, "1": 1}
+NUM_EXPERTS = 64
+
+
+def mask(shape, seed):
+    return normal(shape, seed=seed) > -0.7
+
+
+def labels(shape, seed):
+    return np.random.default_rng(seed).integers(SIZES["k"], size=shape, dtype=np.int32)
+
+
+def experts(shape, seed):
+    ranking = normal((*shape[:-1], NUM_EXPERTS), seed=seed).argsort()
+    return ranking[..., : shape[-1]].astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    id: str
+    name: str | None  # as `explain` reports it; None for an op without a kernel
+    fused: Callable
+    plain: Callable
+    operands: tuple  # the axes of each, paired with its maker unless it is normal float32
+    results: tuple[str, ...] = ("bqk",)
+
+    @property
+    def axes(self):
+        return [operand if isinstance(operand, str) else operand[0] for operand in self.operands]
+
+    @property
+    def differentiable(self):
+        """The positions of the float operands."""
+        return [i for i, operand in enumerate(self.operands) if isinstance(operand, str)]
+
+    @property
+    def directions(self):
+        """What `explain` lists for a call and its gradient."""
+        if self.name is None:
+            return []
+        return [self.name, f"{self.name}_backward"] if self.differentiable else [self.name]
+
+    def inputs(self, seed=0, **sizes):
+        sizes = SIZES | sizes
+        makers = [normal if isinstance(operand, str) else operand[1] for operand in self.operands]
+        return [
+            make(tuple(sizes[letter] for letter in axes), seed=10 * seed + position)
+            for position, (axes, make) in enumerate(zip(self.axes, makers, strict=True))
+        ]
+
+    def call(self, implementation):
+        """A new function each time, so that no test gets another's trace."""
+        return lambda *inputs: self.fused(*inputs, implementation=implementation)
+
+
+OPS = [
+    Op(
+        "softmax_where",
+        "softmax",
+        lambda x, where, **how: jaxfused.softmax(x, where=where, **how),
+        lambda x, where: jax.nn.softmax(x, where=where),
+        ("bqk", ("b1k", mask)),
+    ),
+    Op(
+        "softmax_middle_axis",
+        "softmax",
+        functools.partial(jaxfused.softmax, axis=1),
+        functools.partial(jax.nn.softmax, axis=1),
+        ("bkq",),
+        ("bkq",),
+    ),
+    Op("log_softmax", "log_softmax", jaxfused.log_softmax, jax.nn.log_softmax, ("bqk",)),
+    Op(
+        "masked_softmax_causal",
+        "masked_softmax",
+        lambda x, mask, bias, sinks, **how: jaxfused.masked_softmax(
+            x, mask, bias=bias, scale=0.5, is_causal=True, sinks=sinks, **how
+        ),
+        plain.causal_attention_weights,
+        ("bqk", ("b1k", mask), "qk", "q"),
+    ),
+    Op(
+        "masked_softmax_softcap",
+        "masked_softmax",
+        lambda x, scale, **how: jaxfused.masked_softmax(x, scale=scale, softcap=2.0, **how),
+        lambda x, scale: jax.nn.softmax(2.0 * jnp.tanh(x * scale / 2.0)),
+        ("bqk", ""),
+    ),
+    Op("rms_norm", "rms_norm", jaxfused.rms_norm, plain.rms_norm, ("bqk", "k")),
+    Op(
+        "add_rms_norm",
+        "add_rms_norm",
+        jaxfused.add_rms_norm,
+        lambda x, residual, scale: (plain.rms_norm(x + residual, scale), x + residual),
+        ("bqk", "bqk", "k"),
+        ("bqk", "bqk"),
+    ),
+    Op(
+        "top_k",
+        "top_k",
+        functools.partial(jaxfused.top_k, k=3),
+        functools.partial(jax.lax.top_k, k=3),
+        ("bqk",),
+        ("bqc", "bqc"),
+    ),
+    Op(
+        "routing",
+        "top_k_routing",
+        functools.partial(jaxfused.top_k_routing, k=3),
+        plain.softmax_routing,
+        ("bqk",),
+        ("bqc", "bqc"),
+    ),
+    Op(
+        "routing_grouped",
+        "top_k_routing",
+        lambda logits, bias, **how: jaxfused.top_k_routing(
+            logits,
+            3,
+            score="sigmoid",
+            selection_bias=bias,
+            num_groups=4,
+            top_groups=2,
+            scale=2.5,
+            **how,
+        ),
+        plain.grouped_routing,
+        ("bqk", "k"),
+        ("bqc", "bqc"),
+    ),
+    Op(
+        "routing_unnormalised",
+        "top_k_routing",
+        functools.partial(jaxfused.top_k_routing, k=3, renormalize=False),
+        lambda logits: jax.lax.top_k(jax.nn.softmax(logits), 3),
+        ("bqk",),
+        ("bqc", "bqc"),
+    ),
+    Op(
+        "cross_entropy",
+        "cross_entropy",
+        jaxfused.softmax_cross_entropy_with_integer_labels,
+        plain.cross_entropy,
+        ("bqk", ("bq", labels)),
+        ("bq",),
+    ),
+    Op(
+        "dispatch_plan",
+        "dispatch_plan",
+        functools.partial(jaxfused.dispatch_plan, num_experts=NUM_EXPERTS),
+        functools.partial(plain.dispatch_plan, num_experts=NUM_EXPERTS),
+        (("bqc", experts),),
+        ("_", "_", "_"),
+    ),
+    Op(
+        "routing_bitmatrix",
+        None,
+        lambda indices, implementation: jaxfused.routing_bitmatrix(indices, NUM_EXPERTS),
+        functools.partial(plain.routing_bitmatrix, num_experts=NUM_EXPERTS),
+        (("bqc", experts),),
+        ("bq_",),
+    ),
+]
+
+BY_ID = {op.id: op for op in OPS}
+WITH_KERNEL = [op for op in OPS if op.name]
+DIFFERENTIABLE = [op for op in OPS if op.differentiable]
+ROW_WISE = [op for op in OPS if all("b" in axes for axes in op.results)]
+# One entry for each function, for what does not depend on the function's options.
+FUNCTIONS = list({op.name: op for op in reversed(WITH_KERNEL)}.values())[::-1]
+
+
+def for_each(ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.id)

@@ -1,0 +1,147 @@
+"""Which back end takes a call: by name, by the environment, and by the device."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfused
+from jaxfused._dispatch.backends import BACKENDS
+from tests.dispatch.ops import FUNCTIONS, for_each
+from tests.dispatch.programs import (
+    abstract_device,
+    both_directions_on,
+    fused_program,
+    launches,
+    lower_for,
+    lower_for_h100,
+    ran,
+)
+from tests.support import abstract_h100, normal
+
+X = normal((4, 24))
+WIDE = jax.ShapeDtypeStruct((256, 131072), np.float32)
+GPU_BACKENDS = [name for name in BACKENDS if name != "interpret"]
+
+each_device_without_kernels = pytest.mark.parametrize(
+    ("kind", "platform", "cause"),
+    [
+        ("Tesla T4", "cuda", "Tesla T4"),
+        ("NVIDIA Imaginary 9000", "cuda", "unknown"),
+        ("AMD Instinct MI300X", "rocm", "NVIDIA"),
+        ("TPU v5 lite", "tpu", "NVIDIA"),
+    ],
+    ids=["older_card", "unknown_card", "rocm", "tpu"],
+)
+
+
+def softmax_on(implementation, **options):
+    return lambda x: jaxfused.softmax(x, implementation=implementation, **options)
+
+
+@pytest.mark.parametrize("name", ["xla", "interpret"])
+@for_each(FUNCTIONS)
+def test_the_environment_sets_the_default(op, name, monkeypatch):
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", name)
+    with abstract_h100():
+        records = jaxfused.explain(fused_program(op, None), *op.inputs())
+    assert ran(records) == both_directions_on(op, name)
+
+
+def test_the_keyword_overrides_the_environment(monkeypatch):
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", "interpret")
+    assert ran(jaxfused.explain(softmax_on("xla"), X)) == [("softmax", "xla")]
+
+
+def test_the_environment_is_read_at_every_trace_and_empty_means_unset(monkeypatch):
+    for value, chosen in [("xla", "xla"), ("interpret", "interpret"), ("", "pallas_triton")]:
+        monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", value)
+        with abstract_h100():
+            assert ran(jaxfused.explain(jaxfused.softmax, X)) == [("softmax", chosen)]
+
+
+@for_each(FUNCTIONS)
+def test_an_unknown_name_lists_the_known_ones(op):
+    with pytest.raises(ValueError, match="cudnn") as error:
+        op.call("cudnn")(*op.inputs())
+    assert all(name in str(error.value) for name in ["xla", *BACKENDS])
+
+
+def test_an_unknown_name_in_the_environment_names_the_variable(monkeypatch):
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", "cudnn")
+    with pytest.raises(ValueError, match="JAXFUSED_IMPLEMENTATION"):
+        jaxfused.softmax(X)
+
+
+def test_an_unreadable_partition_switch_names_the_variable(monkeypatch):
+    monkeypatch.setenv("JAXFUSED_PARTITION", "maybe")
+    with pytest.raises(ValueError, match="JAXFUSED_PARTITION"):
+        jaxfused.softmax(X)
+
+
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_a_named_gpu_back_end_refuses_the_cpu(name):
+    with pytest.raises(ValueError, match=rf"{name}.*NVIDIA GPU"):
+        lower_for("cpu", softmax_on(name), WIDE)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "options", "cause"),
+    [
+        ("pallas_triton", X.astype(np.float64), {}, "float64"),
+        ("interpret", X.astype(np.float64), {}, "float64"),
+        ("pallas_triton", normal((3, 4, 5)), {"axis": (0, 2)}, "axes"),
+        ("mosaic_gpu", X, {}, ""),
+        ("mosaic_gpu", WIDE, {"where": np.ones(WIDE.shape[-1], bool)}, ""),
+    ],
+    ids=["float64", "interpreted_float64", "scattered_axes", "narrow_rows", "where"],
+)
+def test_a_named_back_end_raises_instead_of_falling_back(name, x, options, cause):
+    with jax.enable_x64(), pytest.raises(ValueError, match=rf"(?s){name}.*{cause}"):
+        lower_for_h100(softmax_on(name, **options), x)
+
+
+@each_device_without_kernels
+@for_each(FUNCTIONS)
+def test_other_devices_get_xla_and_a_reason(op, kind, platform, cause):
+    with abstract_device(kind, platform):
+        records = jaxfused.explain(fused_program(op, None), *op.inputs())
+    assert ran(records) == both_directions_on(op, "xla")
+    assert all(cause in record.reason for record in records)
+
+
+@each_device_without_kernels
+def test_other_devices_get_no_kernel_for_wide_rows_and_refuse_a_named_one(kind, platform, cause):
+    with abstract_device(kind, platform):
+        assert not launches(lower_for(platform, softmax_on(None), WIDE))
+        with pytest.raises(ValueError, match=cause):
+            lower_for(platform, softmax_on("pallas_triton"), X)
+
+
+def test_an_untested_jax_gets_xla_unless_a_kernel_is_named(monkeypatch):
+    monkeypatch.setattr("jaxfused._dispatch.backends.NEWEST_TESTED_JAX", (0, 9))
+    with abstract_h100():
+        (default,) = jaxfused.explain(softmax_on(None), X)
+        (named,) = jaxfused.explain(softmax_on("pallas_triton"), X)
+    assert (default.implementation, named.implementation) == ("xla", "pallas_triton")
+    assert jax.__version__ in default.reason
+
+
+def test_a_card_without_clusters_streams_wide_rows():
+    with abstract_device("NVIDIA A100-SXM4-80GB", "cuda"):
+        assert ran(jaxfused.explain(jaxfused.softmax, WIDE)) == [("softmax", "pallas_triton")]
+
+
+def test_one_program_lowered_for_two_platforms_has_a_kernel_for_cuda_alone():
+    with abstract_h100():
+        lowered = jax.jit(softmax_on(None)).trace(X).lower(lowering_platforms=("cpu", "cuda"))
+    assert len(launches(lowered.as_text())) == 1
+    assert "stablehlo.exponential" in lowered.as_text()
+
+
+def test_lowering_a_kernel_leaves_the_warning_filters_alone():
+    lower_for_h100(softmax_on("pallas_triton"), X)  # importing Pallas may add filters of its own
+    before = list(warnings.filters)
+    assert launches(lower_for_h100(softmax_on("pallas_triton"), normal((7, 19))))
+    assert warnings.filters == before

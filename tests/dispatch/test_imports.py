@@ -1,0 +1,59 @@
+"""What importing the package costs, and what is left when JAX drops Pallas's Triton lowering."""
+
+import importlib.util
+import json
+
+import pytest
+
+from tests.dispatch.children import output_of, start_python
+from tests.dispatch.ops import OPS
+
+PALLAS_TRITON = "jax.experimental.pallas.triton"
+HEAVY = {"flax", "haiku", "optax", "torch", "triton", "jax_triton", "jax.experimental.pallas"}
+
+# Pallas and JAX warn once in a process about some things, so only a fresh one shows them all.
+LOWER_EVERYTHING = """
+import jax
+import jaxfused
+from tests.dispatch.ops import FUNCTIONS
+from tests.dispatch.programs import fused_program, launches, lower_for_h100
+
+for op in FUNCTIONS:
+    assert launches(lower_for_h100(fused_program(op, None), *op.inputs()))
+    for implementation in ("xla", "interpret"):
+        jax.jit(fused_program(op, implementation)).lower(*op.inputs())
+
+wide = jax.ShapeDtypeStruct((256, 131072), "bfloat16")
+assert launches(lower_for_h100(jax.grad(lambda x: jaxfused.log_softmax(x)[0, 0]), wide))
+"""
+
+
+def choices_without(*modules):
+    (output,) = output_of(start_python("-m", "tests.dispatch.without_modules", *modules))
+    choices = json.loads(output.splitlines()[-1])
+    assert [name for name, _, _ in choices] == [name for op in OPS for name in op.directions]
+    return choices
+
+
+def test_import_starts_no_device_and_loads_no_framework_or_kernel_language():
+    # With no such platform, anything that asks for a device raises.
+    script = "import sys, jaxfused; print(*sys.modules)"
+    (output,) = output_of(start_python("-W", "error", "-c", script, JAX_PLATFORMS="missing"))
+    modules = set(output.split())
+    assert "jaxfused" in modules
+    assert not modules & HEAVY
+
+
+def test_no_warning_in_a_fresh_process():
+    output_of(start_python("-W", "error", "-c", LOWER_EVERYTHING, JAX_PLATFORMS="cpu"))
+
+
+def test_xla_takes_over_without_pallas_triton_and_jax_triton():
+    for _, implementation, reason in choices_without(PALLAS_TRITON, "jax_triton"):
+        assert implementation == "xla"
+        assert "jaxfused[triton]" in reason
+
+
+@pytest.mark.skipif(importlib.util.find_spec("jax_triton") is None, reason="needs jax-triton")
+def test_jax_triton_takes_over_without_pallas_triton():
+    assert {implementation for _, implementation, _ in choices_without(PALLAS_TRITON)} == {"triton"}

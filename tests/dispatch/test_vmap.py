@@ -1,0 +1,79 @@
+"""`vmap` of every op, against plain JAX run on one example at a time."""
+
+import jax
+import pytest
+
+from tests.dispatch.ops import DIFFERENTIABLE, FUNCTIONS, OPS, for_each
+from tests.dispatch.programs import (
+    assert_same,
+    expected,
+    fused_program,
+    launches,
+    lower_for_h100,
+    stack,
+    with_gradients,
+    with_operands,
+)
+from tests.support import KERNEL
+
+ONE_OPERAND_OF_SEVERAL = [
+    pytest.param(op, position, id=f"{op.id}-{position}")
+    for op in OPS
+    if len(op.operands) > 1
+    for position in range(len(op.operands))
+]
+
+
+def batch_one_operand(op, position):
+    """Examples that differ in one operand, their batched inputs, and the matching `in_axes`."""
+    shared = op.inputs()
+    values = [op.inputs(seed)[position] for seed in range(3)]
+    examples = [with_operands(shared, [position], [value]) for value in values]
+    in_axes = with_operands([None] * len(shared), [position], [0])
+    return examples, with_operands(shared, [position], [stack(values)]), tuple(in_axes)
+
+
+@for_each(OPS)
+def test_gradient_of_nested_vmap_over_first_and_last_axes(op):
+    examples = [[op.inputs(3 * outer + inner) for inner in range(3)] for outer in range(2)]
+    inputs = stack([stack(row, axis=-1) for row in examples])
+    wanted = stack([stack([expected(op, xs) for xs in row], axis=-1) for row in examples])
+    nested = jax.vmap(jax.vmap(op.call(KERNEL), in_axes=-1, out_axes=-1))
+    assert_same(jax.jit(with_gradients(op, nested))(*inputs), wanted)
+
+
+@pytest.mark.parametrize(("op", "position"), ONE_OPERAND_OF_SEVERAL)
+def test_per_example_gradients_with_one_operand_batched(op, position):
+    """The operands that are shared, a scale for one, still get a gradient for each example."""
+    examples, inputs, in_axes = batch_one_operand(op, position)
+    actual = jax.jit(jax.vmap(fused_program(op, KERNEL), in_axes))(*inputs)
+    assert_same(actual, stack([expected(op, example) for example in examples]))
+
+
+@pytest.mark.parametrize(("op", "position"), ONE_OPERAND_OF_SEVERAL)
+def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, position):
+    examples, inputs, in_axes = batch_one_operand(op, position)
+    results, gradients = stack([expected(op, example) for example in examples])
+    gradients = [
+        gradient if operand == position else gradient.sum(0)
+        for operand, gradient in zip(op.differentiable, gradients, strict=True)
+    ]
+    program = with_gradients(op, jax.vmap(op.call(KERNEL), in_axes))
+    assert_same(jax.jit(program)(*inputs), (results, gradients))
+
+
+@for_each(DIFFERENTIABLE)
+def test_per_example_gradients_with_every_operand_batched(op):
+    examples = [op.inputs(seed) for seed in range(3)]
+    actual = jax.jit(jax.vmap(fused_program(op, KERNEL)))(*stack(examples))
+    assert_same(actual, stack([expected(op, example) for example in examples]))
+
+
+@for_each(FUNCTIONS)
+def test_nested_vmap_adds_no_launch_and_no_loop(op):
+    program = fused_program(op, None)
+    alone = lower_for_h100(program, *op.inputs())
+    inputs = stack([stack([op.inputs()] * 3)] * 2)
+    batched = lower_for_h100(jax.vmap(jax.vmap(program)), *inputs)
+    assert len(launches(batched)) == len(launches(alone)) >= len(op.directions)
+    assert "stablehlo.while" not in batched
