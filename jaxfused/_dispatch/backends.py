@@ -51,7 +51,14 @@ _PALLAS_TRITON = ("jax.experimental.pallas.triton", "this JAX has no Pallas-Trit
 
 # Fastest first.
 BACKENDS = {
+    "mosaic_gpu": Backend(
+        "mosaic_gpu.backend",
+        "jax.experimental.pallas.mosaic_gpu",
+        "this JAX has no Mosaic GPU",
+        specialist=True,
+    ),
     "pallas_triton": Backend("pallas_triton.compiled", *_PALLAS_TRITON),
+    "triton": Backend("triton.backend", "jax_triton", "jaxfused[triton] is not installed"),
     "interpret": Backend("pallas_triton.interpreted", *_PALLAS_TRITON, needs_gpu=False),
 }
 
@@ -77,6 +84,8 @@ def fastest(call: Call) -> tuple[str, str]:
         reason = backend.passes(call)
         if reason is None:
             return name, "; ".join(reasons) or "the fastest for this call"
-        if not backend.specialist and reason not in reasons:
+        # A missing stand-in matters only if what it stands in for is missing too.
+        irrelevant = reason == backend.if_missing and reasons and reasons != [_PALLAS_TRITON[1]]
+        if not (backend.specialist or irrelevant or reason in reasons):
             reasons.append(reason)
     return "xla", "; ".join(reasons)

@@ -22,7 +22,8 @@ _ABSENT_CARDS = (
 
 def _gpu(ctx: mlir.LoweringRuleContext) -> Any:
     backend: Any = ctx.module_context.backend
-    return backend.local_devices()[0] if backend and backend.platform == "gpu" else None
+    is_gpu = backend and backend.platform == "gpu"
+    return next(iter(backend.local_devices()), None) if is_gpu else None
 
 
 def target_card(ctx: mlir.LoweringRuleContext) -> Card | None:

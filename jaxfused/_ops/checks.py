@@ -117,6 +117,13 @@ def softcap(value: Any) -> float | None:
     return result
 
 
+def dtype(value: Any) -> Any:
+    result = None if value is None else jax.dtypes.canonicalize_dtype(value)
+    if result is not None and not jnp.issubdtype(result, jnp.floating):
+        raise TypeError(f"dtype is {result}. Pass a float dtype, or None for that of x.")
+    return result
+
+
 def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(

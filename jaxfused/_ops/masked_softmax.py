@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, DifferentiableOp, Op, Wanted
@@ -31,6 +31,7 @@ def masked_softmax(
     is_causal: bool = False,
     local_window_size: int | Sequence[int] | None = None,
     sinks: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Attention's softmax over the last axis: scale, cap, add the bias, hide, normalise.
@@ -47,6 +48,7 @@ def masked_softmax(
         local_window_size: `(left, right)`, or one number for both: query `i` sees keys from
             `i - left` to `i + right`.
         sinks: One more logit a row that joins the denominator; broadcasts to `x.shape[:-1]`.
+        dtype: The result's dtype. None means that of `x`.
         implementation: The back end. None picks the fastest that can run the call.
     """
     x = checks.floats("x", x)
@@ -72,7 +74,7 @@ def masked_softmax(
         checks.broadcasts_to("sinks", sinks, shape[:-1], of="x without its last axis")
         sinks = sinks[..., None]
 
-    op = MaskedSoftmax((-1,), factor, checks.softcap(softcap), window)
+    op = MaskedSoftmax((-1,), factor, checks.softcap(softcap), window, checks.dtype(dtype))
     x = whole_rows(x, shape, op.axes)
     bias = None if bias is None else whole_rows(bias, shape, op.axes)
     return apply(op, implementation, x=x, mask=mask, bias=bias, scale=scales, sinks=sinks)["y"]
@@ -148,12 +150,16 @@ class _Attention(Op):
 
 @dataclass(frozen=True)
 class MaskedSoftmax(_Attention, DifferentiableOp):
+    dtype: Any
+
     name = "masked_softmax"
     differentiable = ("y",)
 
     def reference(self, x: jax.Array, **others: jax.Array) -> Arrays:
         y, sunk, _ = self._probabilities(x, **others)
-        return {"y": y.astype(x.dtype)} | ({"sunk": sunk} if "sinks" in others else {})
+        return {"y": y.astype(self.dtype or x.dtype)} | (
+            {"sunk": sunk} if "sinks" in others else {}
+        )
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
         if self.softcap is None and "scale" not in wanted:
@@ -165,14 +171,16 @@ class MaskedSoftmax(_Attention, DifferentiableOp):
         bias = wanted.get("bias")
         dbias = None if bias is None else (shared_axes(bias, self.axes), bias.dtype)
         per_row = tuple(f"d{name}" for name in ("scale", "sinks") if name in wanted)
+        dtype = wanted["x"].dtype if "x" in wanted else kept["dy"].dtype
         op = MaskedSoftmaxBackward(
-            self.axes, self.factor, self.softcap, self.window, dbias, per_row
+            self.axes, self.factor, self.softcap, self.window, dtype, dbias, per_row
         )
         return apply(op, **kept)
 
 
 @dataclass(frozen=True)
 class MaskedSoftmaxBackward(_Attention):
+    dtype: Any  # Of `dx`.
     dbias: tuple[tuple[int, ...], Any] | None  # The axes that it is summed over, and its dtype.
     per_row: tuple[str, ...]  # Which of `dscale` and `dsinks` to return.
 
@@ -200,11 +208,11 @@ class MaskedSoftmaxBackward(_Attention):
             """Only entries with a probability count, which spares reading the mask and bias."""
             return jnp.where(p != 0, values, 0)
 
-        dtype, dy = dy.dtype, used(widen(dy))
+        dy = used(widen(dy))
         mean = total(p * dy) / jnp.where(mass == 0, 1, mass)
         dlogits = used(p * (dy - mean))
         scale = inputs["scale"].astype(p.dtype) if "scale" in inputs else self.factor
-        results = {"dx": (dlogits * slope * scale).astype(dtype)}
+        results = {"dx": (dlogits * slope * scale).astype(self.dtype)}
         if self.dbias is not None:
             axes, bias_dtype = self.dbias
             results["dbias"] = dlogits.sum(axes, keepdims=True).astype(bias_dtype)

@@ -91,11 +91,8 @@ def _normalise(
         scale = jnp.expand_dims(scale, [a for a in range(-x.ndim, 0) if a not in axes])
     elif offset:
         raise ValueError(f"scale_offset is {offset}, but there is no scale. Pass a scale too.")
-    if dtype is not None:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"dtype is {dtype}. Pass a float dtype, or None for that of x.")
-    op = RMSNorm(axes, residual is not None, checks.number("epsilon", epsilon, 0), offset, dtype)
+    epsilon = checks.number("epsilon", epsilon, least=0)
+    op = RMSNorm(axes, residual is not None, epsilon, offset, checks.dtype(dtype))
     return apply(op, implementation, x=x, residual=residual, scale=scale)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.pallas_triton.launch import PallasMachine, launch
 from jaxfused._kernels.programs import table
-from jaxfused._kernels.tiles.machine import Mask
+from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_RECIPROCAL, Mask
 
 declines, discourages = table.declines, table.discourages
 
@@ -29,11 +29,8 @@ class _InterpretedMachine(PallasMachine):
     def barrier(self) -> None:
         pass
 
-    def fast_exp2(self, x: jax.Array) -> jax.Array:
-        return jnp.exp2(x)
-
-    def fast_reciprocal(self, x: jax.Array) -> jax.Array:
-        return 1 / x
+    def instruction(self, name: str, x: jax.Array) -> jax.Array:
+        return {FAST_EXP2: jnp.exp2, FAST_RECIPROCAL: jnp.reciprocal}[name](x)
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

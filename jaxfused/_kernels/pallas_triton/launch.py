@@ -29,26 +29,15 @@ class PallasMachine:
     def barrier(self) -> None:
         plt.debug_barrier()
 
-    def fast_exp2(self, x: jax.Array) -> jax.Array:
-        return _instruction("ex2.approx.ftz.f32", x)
-
-    def fast_reciprocal(self, x: jax.Array) -> jax.Array:
-        return _instruction("rcp.approx.ftz.f32", x)
+    def instruction(self, name: str, x: jax.Array) -> jax.Array:
+        type_ = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return plt.elementwise_inline_asm(
+            f"{name} $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[type_]
+        )[0]
 
 
 def _spread(mask: Mask, offsets: jax.Array) -> Mask:
     return None if mask is None else jnp.broadcast_to(mask, offsets.shape)
-
-
-def _instruction(name: str, x: jax.Array) -> jax.Array:
-    [result] = plt.elementwise_inline_asm(
-        f"{name} $0, $1;",
-        args=[x],
-        constraints="=f,f",
-        pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
-    )
-    return result
 
 
 def launch(

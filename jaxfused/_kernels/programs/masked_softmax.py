@@ -15,7 +15,9 @@ from jaxfused._kernels.tiles.tile import Tile
 class _Attention:
     """The logits of a tile, built from whichever operands the call has."""
 
-    def __init__(self, tile: Tile, factor: float, softcap: float | None, window: Any) -> None:
+    def __init__(
+        self, tile: Tile, factor: float, softcap: float | None, window: Any, **_: Any
+    ) -> None:
         self.tile, self.softcap = tile, softcap
         self.scale: Any = tile.load("scale") if tile.has("scale") else factor
         left, right = window
@@ -72,7 +74,7 @@ def forward(tile: Tile, **options: Any) -> None:
     tile.store_per_row(sunk=sunk)
 
 
-def backward(tile: Tile, dbias: Any, per_row: Any, **options: Any) -> None:
+def backward(tile: Tile, **options: Any) -> None:
     attention = _Attention(tile, **options)
     (_backward_from_output if tile.has("y") else _backward_from_logits)(tile, attention)
 

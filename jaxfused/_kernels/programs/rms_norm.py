@@ -20,7 +20,7 @@ def forward(tile: Any, adds: bool, epsilon: float, scale_offset: float, dtype: A
         if not adds:
             return chunk.load("x")
         # What is normalised is the sum as it is stored, rounding included.
-        stored = tile.rows.call.results["sum"].dtype
+        stored = tile.call.results["sum"].dtype
         return (chunk.load("x") + chunk.load("residual")).astype(stored).astype(jnp.float32)
 
     [squares] = tile.sums(lambda chunk: [x(chunk) * x(chunk)])

@@ -12,6 +12,9 @@ from jaxfused._kernels.call import Arrays, Types
 
 Mask = jax.Array | None  # None selects everything, and costs nothing.
 
+FAST_EXP2 = "ex2.approx.ftz.f32"
+FAST_RECIPROCAL = "rcp.approx.ftz.f32"
+
 
 class Machine(Protocol):
     """One program of a grid. Its arrays are flat, and go by name."""
@@ -27,11 +30,8 @@ class Machine(Protocol):
     def barrier(self) -> None:
         """Order this program's stores before its later loads and stores."""
 
-    def fast_exp2(self, x: jax.Array) -> jax.Array:
-        """`2**x` in one instruction."""
-
-    def fast_reciprocal(self, x: jax.Array) -> jax.Array:
-        """`1 / x` in one instruction."""
+    def instruction(self, name: str, x: jax.Array) -> jax.Array:
+        """`FAST_EXP2` or `FAST_RECIPROCAL` of float32 values."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.tiles.machine import Mask, both, loop
+from jaxfused._kernels.tiles.machine import FAST_EXP2, Mask, both, loop
 from jaxfused._kernels.tiles.rows import (
     VECTOR,
     Chunk,
@@ -53,7 +53,7 @@ class Tile:
 
     def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0) -> None:
         self.rows, self.tiling, self.width = rows, tiling, rows.call.width
-        self.has, self.load = rows.has, rows.load
+        self.call, self.has, self.load = rows.call, rows.has, rows.load
         self._first = span * tiling.span
         self._leads: Mask = None if tiling.spans == 1 else jnp.full((1, 1), span) == 0
         self._skip, self._edges = None, []
@@ -64,7 +64,7 @@ class Tile:
 
     def _realign(self) -> None:
         """Cover each row with whole 16-byte vectors, and one small chunk for its ragged ends."""
-        name = next(name for name in self.rows.call.arrays if is_full_size(self.rows, name))
+        name = next(name for name in self.call.arrays if is_full_size(self.rows, name))
         start = self.rows.start(name)
         self._skip = skip = jnp.int32(round_up(start, VECTOR) - start)
         self._length = round_up(self.width - skip - (VECTOR - 1), VECTOR)
@@ -94,8 +94,8 @@ class Tile:
 
     def exp(self, x: jax.Array, cheap: bool) -> jax.Array:
         """`cheap` is within 1e-5, which is far below what half precision can show."""
-        if cheap or self.rows.call.main.dtype.itemsize == 2:
-            return self.rows.machine.fast_exp2(x * math.log2(math.e))
+        if cheap or self.call.main.dtype.itemsize == 2:
+            return self.rows.machine.instruction(FAST_EXP2, x * math.log2(math.e))
         return jnp.exp(x)
 
     def sums(self, terms: Terms) -> Values:
@@ -178,7 +178,7 @@ class Tile:
             # All loads come first: the compiler will not move one above a store.
             for chunk, named in [(chunk, results(chunk)) for chunk in chunks]:
                 for name, values in named.items():
-                    if name in self.rows.call.sums and self.rows.layout.accumulates:
+                    if name in self.call.sums and self.rows.layout.accumulates:
                         exist = self.rows.exist
                         values = values if exist is None else jnp.where(exist, values, 0)
                         self.accumulated.setdefault(name, []).append(values)

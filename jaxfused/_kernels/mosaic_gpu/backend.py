@@ -1,0 +1,53 @@
+"""The "mosaic_gpu" back end."""
+
+import functools
+
+import jax
+
+from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.mosaic_gpu import tiling
+from jaxfused._kernels.programs import rms_norm, softmax, table
+
+_KERNELS = {
+    "softmax": softmax.forward,
+    "softmax_backward": softmax.backward,
+    "log_softmax": softmax.forward,
+    "log_softmax_backward": softmax.backward,
+    "rms_norm": rms_norm.forward,
+    "rms_norm_backward": rms_norm.backward,
+}
+_LEAST_WIDTH = 8192
+
+
+def declines(call: Call) -> str | None:
+    if call.op not in _KERNELS or "where" in call.operands:
+        return "it covers softmax and log_softmax without `where`, and rms_norm"
+    if call.card.capability != 90:
+        return f"it needs a Hopper card, and this is a {call.card.name}"
+    if jax.__version_info__ < (0, 11, 2):
+        return "it needs JAX 0.11.2 or newer"
+    if call.strided or call.width < _LEAST_WIDTH or call.width % tiling.VECTOR:
+        return f"it takes the last axis, at widths from {_LEAST_WIDTH} that are multiples of 8"
+    if (
+        tiling.piece_of(call.width, tiling.MOST_BLOCKS) * tiling.column_bytes(call)
+        > tiling.MOST_BYTES
+    ):
+        return "a row this wide does not fit in a cluster's shared memory"
+    for name, array in call.arrays.items():
+        if array.size != call.width * (1 if name in ("scale", "dscale") else call.rows):
+            return f"it needs one scale for all rows and nothing else shared, unlike {name}"
+    if call.needs_64_bit_offsets:
+        return "it takes arrays of fewer than 2^30 elements"
+    return table.declines(call)
+
+
+def discourages(call: Call) -> str | None:
+    return "unmeasured"
+
+
+def run(call: Call, operands: Arrays) -> Arrays:
+    # Importing Mosaic takes a second, which calls that it declines should not pay.
+    from jaxfused._kernels.mosaic_gpu.launch import launch
+
+    body = functools.partial(_KERNELS[call.op], **call.options)
+    return launch(call, operands, body, tiling.for_call(call))

@@ -1,0 +1,56 @@
+"""The "triton" back end."""
+
+import functools
+import hashlib
+import inspect
+import linecache
+from typing import Any
+
+import jax
+import jax_triton
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.programs import table
+from jaxfused._kernels.tiles.machine import Kernel
+from jaxfused._kernels.triton.source import triton_source
+
+declines, discourages = table.declines, table.discourages
+
+# jax-triton 0.4 renamed this keyword.
+_RESULTS = (
+    "out_type"
+    if "out_type" in inspect.signature(jax_triton.triton_call).parameters
+    else "out_shape"
+)
+
+
+def run(call: Call, operands: Arrays) -> Arrays:
+    return table.run(call, operands, functools.partial(_launch, call.card.capability))
+
+
+def _launch(capability: int, kernel: Kernel, operands: Arrays) -> Arrays:
+    types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in operands.items()}
+    results = jax_triton.triton_call(
+        *operands.values(),
+        kernel=_jit(kernel.name, triton_source(kernel, types)),
+        name=kernel.name,
+        grid=(kernel.programs,),
+        num_warps=kernel.warps,
+        num_stages=1,
+        compute_capability=capability,
+        **{_RESULTS: [jax.ShapeDtypeStruct((r.size,), r.dtype) for r in kernel.results.values()]},
+    )
+    return dict(zip(kernel.results, results, strict=True))
+
+
+@functools.cache
+def _jit(name: str, source: str) -> Any:
+    # Triton compiles a function's text, which it looks up by file name.
+    path = f"<{name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
+    exec(compile(source, path, "exec"), scope)
+    return triton.jit(scope[name])
