@@ -1,0 +1,1 @@
+"""What the Flax and Haiku layers share. Nothing here imports a framework."""

@@ -1,0 +1,69 @@
+"""Which of a layer's arguments the ops take. The rest go to the framework, errors included."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+Axes = int | slice | Iterable[int]
+
+_KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def have_kernel_dtypes(*arrays_or_dtypes: Any) -> bool:
+    """Whether every argument is float32, bfloat16, float16 or None."""
+    return all(jnp.result_type(a) in _KERNEL_DTYPES for a in arrays_or_dtypes if a is not None)
+
+
+def sorted_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in order."""
+    if isinstance(axes, slice):
+        axes = range(rank)[axes]
+    elif not isinstance(axes, Iterable):
+        axes = (axes,)
+    return tuple(sorted({axis + rank if axis < 0 else axis for axis in axes}))
+
+
+def norm_is_fusable(x: ArrayLike, axes: Axes, scale_axes: Axes | None, epsilon: object) -> bool:
+    """Whether `rms_norm` can normalise `x` over `axes` with a scale that spans `scale_axes`."""
+    rank = jnp.ndim(x)
+    reduced = sorted_axes(axes, rank)
+    return (
+        have_kernel_dtypes(x)
+        and isinstance(epsilon, int | float)
+        and bool(reduced)
+        and all(0 <= axis < rank for axis in reduced)
+        and (scale_axes is None or sorted_axes(scale_axes, rank) == reduced)
+    )
+
+
+def attention_is_fusable(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: ArrayLike | None,
+    mask: ArrayLike | None,
+) -> bool:
+    """Whether these (batch..., length, heads, depth) arrays fit together and suit a kernel."""
+    if any(a.ndim < 3 or 0 in a.shape for a in (query, key, value)):
+        return False
+    *batch, queries, heads, depth = query.shape
+    keys = key.shape[-3]
+    logits_shape = (*batch, heads, queries, keys)
+    return (
+        # A decoding step is bound by launches, and XLA builds its mask inside its own softmax.
+        queries != 1
+        and have_kernel_dtypes(query, bias)
+        and query.dtype == key.dtype == value.dtype
+        and key.shape[:-2] == value.shape[:-2] == (*batch, keys)
+        and key.shape[-1] == depth
+        and heads % key.shape[-2] == heads % value.shape[-2] == 0
+        and all(_broadcasts_to(a, logits_shape) for a in (bias, mask) if a is not None)
+    )
+
+
+def _broadcasts_to(array: ArrayLike, shape: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(jnp.shape(array)), reversed(shape), strict=False)
+    return jnp.ndim(array) <= len(shape) and all(size in (1, full) for size, full in sizes)

@@ -1,0 +1,121 @@
+"""Drop-in replacements for `flax.linen.RMSNorm` and `flax.linen.dot_product_attention`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.linen import dtypes
+from flax.typing import Dtype, PrecisionLike
+
+import jaxfused
+from jaxfused._layers import arguments, attention
+
+__all__ = ["RMSNorm", "dot_product_attention"]
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm` on `jaxfused.rms_norm`, with the same arguments and parameters.
+
+    Flax's own code runs for `mask`, `axis_name`, `force_float32_reductions=False` and
+    `feature_axes` other than `reduction_axes`.
+    """
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        scale_axes = self.feature_axes if self.use_scale else None
+        if not (
+            mask is None
+            and self.axis_name is None
+            and self.force_float32_reductions
+            and arguments.have_kernel_dtypes(self.dtype, self.param_dtype)
+            and arguments.norm_is_fusable(x, self.reduction_axes, scale_axes, self.epsilon)
+        ):
+            # Unwrapped, or interceptors and `capture_intermediates` would see two calls.
+            return inspect.unwrap(nn.RMSNorm.__call__)(self, x, mask=mask)
+
+        axes = arguments.sorted_axes(self.reduction_axes, x.ndim)
+        scale = None
+        if self.use_scale:
+            shape = [x.shape[axis] for axis in axes]
+            scale = self.param("scale", self.scale_init, shape, self.param_dtype)
+        dtype = dtypes.canonicalize_dtype(x, scale, dtype=self.dtype)
+        return jaxfused.rms_norm(x, scale, axis=axes, epsilon=self.epsilon, dtype=dtype)
+
+
+# Linen passes an `attention_fn` only the keywords that its signature names, so all are spelt out.
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Dtype | None = None,
+    precision: PrecisionLike = None,
+    module: nn.Module | None = None,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., jax.Array] | None = None,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+) -> jax.Array:
+    """`flax.linen.dot_product_attention` on `jaxfused.masked_softmax`, with the same arguments.
+
+    Pass it to `flax.linen.MultiHeadAttention` as `attention_fn`. A single query, as in a decoding
+    step, runs Flax's own code.
+    """
+    query, key, value = dtypes.promote_dtype(query, key, value, dtype=dtype)
+    einsums = (qk_attn_weights_einsum, attn_weights_value_einsum)
+    einsums_conflict = any(einsums) and (precision or einsum_dot_general or not all(einsums))
+    drops = not deterministic and dropout_rate > 0.0
+    if (
+        einsums_conflict
+        or (drops and dropout_rng is None)
+        or not arguments.attention_is_fusable(query, key, value, bias, mask)
+        or not query.shape[-2] == key.shape[-2] == value.shape[-2]
+    ):
+        return nn.dot_product_attention(
+            query,
+            key,
+            value,
+            bias=bias,
+            mask=mask,
+            broadcast_dropout=broadcast_dropout,
+            dropout_rng=dropout_rng,
+            dropout_rate=dropout_rate,
+            deterministic=deterministic,
+            dtype=dtype,
+            precision=precision,
+            module=module,
+            force_fp32_for_softmax=force_fp32_for_softmax,
+            einsum_dot_general=einsum_dot_general,
+            qk_attn_weights_einsum=qk_attn_weights_einsum,
+            attn_weights_value_einsum=attn_weights_value_einsum,
+        )
+
+    einsum = functools.partial(
+        jnp.einsum, precision=precision, _dot_general=einsum_dot_general or jax.lax.dot_general
+    )
+    multiply = functools.partial(qk_attn_weights_einsum or einsum, "...qhd,...khd->...hqk")
+    weigh = functools.partial(attn_weights_value_einsum or einsum, "...hqk,...khd->...qhd")
+
+    logits = multiply(attention.scale_query(query), key)
+    weights_dtype = jnp.float32 if force_fp32_for_softmax else query.dtype
+    softmax = attention.Softmax(logits, bias, mask, weights_dtype)
+    # A product of the caller's own may quantise, so it has to see the true weights.
+    if not (module or drops or einsum_dot_general or attn_weights_value_einsum):
+        return softmax.attend(value, weigh)
+
+    weights = softmax.weights()
+    if module:
+        module.sow("intermediates", "attention_weights", weights)
+    if drops and dropout_rng is not None:
+        weights = attention.dropout(
+            weights, dropout_rng, dropout_rate, broadcast_dropout, query.dtype
+        )
+    return weigh(weights, value)
