@@ -1,0 +1,88 @@
+"""A mixture-of-experts layer, trained with a load-balancing loss: `python examples/moe.py`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxfused
+
+
+class Experts(NamedTuple):
+    router: jax.Array  # (width, experts)
+    up: jax.Array  # (experts, width, hidden)
+    down: jax.Array  # (experts, hidden, width)
+
+
+def init_experts(key: jax.Array, experts: int, width: int, hidden: int) -> Experts:
+    router_key, up_key, down_key = jax.random.split(key, 3)
+    return Experts(
+        router=jax.random.normal(router_key, (width, experts)) / width**0.5,
+        up=jax.random.normal(up_key, (experts, width, hidden)) / width**0.5,
+        down=jax.random.normal(down_key, (experts, hidden, width)) / hidden**0.5,
+    )
+
+
+def balance_loss(logits: jax.Array, indices: jax.Array) -> jax.Array:
+    """1 when the experts share the tokens evenly, and more when a few are favoured."""
+    experts = logits.shape[-1]
+    words = jaxfused.routing_bitmatrix(indices, experts)
+    bits = words[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    share = bits.sum(axis=0).ravel()[:experts] / indices.size
+    return experts * jnp.sum(share * jaxfused.softmax(logits).mean(axis=0))
+
+
+def run_experts(
+    params: Experts,
+    x: jax.Array,
+    weights: jax.Array,
+    group_sizes: jax.Array,
+    order: jax.Array,
+    inverse_order: jax.Array,
+) -> jax.Array:
+    """Sorts the tokens by expert, runs each expert on its own, and mixes each token's results."""
+    tokens, k = weights.shape
+    hidden = jax.nn.silu(jax.lax.ragged_dot(x[order // k], params.up, group_sizes))
+    outputs = jax.lax.ragged_dot(hidden, params.down, group_sizes)
+    by_token = outputs.at[inverse_order].get(unique_indices=True).reshape(tokens, k, -1)
+    return jnp.sum(by_token * weights[:, :, None], axis=1).astype(x.dtype)
+
+
+def moe_layer(params: Experts, x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Sends each row of `x` to its `k` best experts. Returns their mix and the balance loss."""
+    logits = jnp.dot(x, params.router, preferred_element_type=jnp.float32)
+    weights, indices = jaxfused.top_k_routing(logits, k)
+    plan = jaxfused.dispatch_plan(indices, logits.shape[-1])
+    return run_experts(params, x, weights, *plan), balance_loss(logits, indices)
+
+
+def train(steps: int = 200) -> list[tuple[float, float]]:
+    """Learns where the largest of a few numbers lies. Returns every task and balance loss."""
+    optimizer = optax.adam(1e-2)
+
+    def loss(params: Experts, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        logits, balance = moe_layer(params, x, k=2)
+        labels = x.argmax(axis=-1)
+        task = jaxfused.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return task + 0.1 * balance, (task, balance)
+
+    @jax.jit
+    def step(params: Experts, state: optax.OptState, index: int) -> tuple:
+        x = jax.random.normal(jax.random.key(index), (256, 16))
+        gradients, losses = jax.grad(loss, has_aux=True)(params, x)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(params, updates), state, losses
+
+    params = init_experts(jax.random.key(0), experts=8, width=16, hidden=32)
+    state = optimizer.init(params)
+    history = []
+    for index in range(1, steps + 1):
+        params, state, (task, balance) = step(params, state, index)
+        history.append((float(task), float(balance)))
+    return history
+
+
+if __name__ == "__main__":
+    for index, (task, balance) in list(enumerate(train(), start=1))[24::25]:
+        print(f"step {index:3}  loss {task:.3f}  balance {balance:.3f}")
