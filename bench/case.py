@@ -143,20 +143,21 @@ class Case:
             forward, backward = self._masked_bytes()
         else:
             forward, backward = (passes * operands["x"].nbytes for passes in PASSES[self.op])
-        mask = sum(operands[name].nbytes for name in ("mask", "where") if name in operands)
-        return forward + mask if direction == "forward" else forward + backward + 2 * mask
+        if "where" in operands:
+            forward += operands["where"].nbytes
+        return forward if direction == "forward" else forward + backward
 
     def _masked_bytes(self) -> tuple[float, float]:
         operands = self.operands
         size = operands["x"].nbytes
-        bias = operands["bias"].nbytes if "bias" in operands else 0
+        bias, mask = (operands[name].nbytes if name in operands else 0 for name in ("bias", "mask"))
         visible = self._visible_share()
-        forward = visible * (size + bias) + size
+        forward = visible * (size + bias + mask) + size
         backward = 2 * visible * size + size + bias
         if "softcap" in self.options or "scale" in operands:
             # These gradients need the logits. Reading those instead of the weights costs nothing
-            # more, except that recomputing the weights takes the bias too.
-            backward += visible * bias
+            # more, except that recomputing the weights takes the bias and the mask too.
+            backward += visible * (bias + mask)
         return forward, backward
 
     def _visible_share(self) -> float:

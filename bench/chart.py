@@ -14,7 +14,7 @@ PANELS = (
         "softmax 32768x4096": "softmax, width 4,096",
         "softmax 2670x50257": "softmax, width 50,257",
         "softmax 1024x131072": "softmax, width 131,072",
-        "softmax 8x16x1024x1024 where": "masked softmax, 1,024 keys",
+        "softmax 8x16x1024x1024 where": "softmax with a mask, 1,024 keys",
         "masked_softmax 2x16x2048x2048 causal": "causal softmax, 2,048 keys",
         "rms_norm 32768x4096": "RMSNorm, width 4,096",
         "add_rms_norm 32768x4096": "add + RMSNorm, width 4,096",
@@ -29,6 +29,7 @@ PANELS = (
 TITLES = {"forward": "Forward", "train": "Forward + backward"}
 OURS, PEER, INK = "#1f6fd0", "#b4bac2", "#30343a"
 BAR = 0.38
+BACKDROP = {"facecolor": "white", "linewidth": 0, "pad": 0}
 
 
 def _panel(axes: Axes, run: Run, rows: dict[str, Case], direction: str) -> None:
@@ -43,7 +44,9 @@ def _panel(axes: Axes, run: Run, rows: dict[str, Case], direction: str) -> None:
                 bars = axes.barh(row + offset, baseline / time, BAR, color=colour, label=legend)
                 label = f"{baseline / time:.1f}x" + ("" if ours else f"  {provider}")
                 weight = "bold" if ours else "normal"
-                axes.bar_label(bars, [label], padding=3, fontsize=8, color=INK, weight=weight)
+                axes.bar_label(
+                    bars, [label], padding=3, fontsize=8, color=INK, weight=weight, bbox=BACKDROP
+                )
     axes.axvline(1, color=INK, linewidth=0.8, linestyle=":", label="plain JAX (XLA)", zorder=0)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(len(rows) - 0.4, -0.6)

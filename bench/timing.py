@@ -16,7 +16,7 @@ def kernel_times(
     """The name and median microseconds of each kernel launch, in launch order.
 
     The outputs of all iterations are alive at once, and `args` must not be donated. Copies that
-    need no kernel are not seen. Without a GPU there is one entry, the wall-clock time of a call.
+    need no kernel are not seen. Without a GPU there is one entry, the best wall-clock time.
     """
     if jax.default_backend() != "gpu":
         return [("wall clock", _wall_clock(compiled, args, iterations))]
@@ -49,4 +49,4 @@ def _wall_clock(compiled: jax.stages.Compiled, args: tuple[Any, ...], iterations
         start = time.perf_counter()
         jax.block_until_ready(compiled(*args))
         seconds.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(seconds)
+    return 1e6 * min(seconds)  # Other processes only ever add time.
