@@ -5,6 +5,8 @@ import pathlib
 import subprocess
 import sys
 
+from tests.support import ON_GPU
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 
@@ -12,7 +14,7 @@ def start_python(*arguments, **environment):
     return subprocess.Popen(
         [sys.executable, *arguments],
         cwd=ROOT,
-        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment,
+        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(not ON_GPU)} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

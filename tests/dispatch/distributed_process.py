@@ -15,11 +15,11 @@ def check_every_op():
         shardings,
         sums_for_shared_operands,
     )
-    from tests.dispatch.ops import FUNCTIONS
+    from tests.dispatch.ops import DIFFERENTIABLE_FUNCTIONS
     from tests.dispatch.programs import assert_same, expected, fused_program
 
     mesh = cpu_mesh(EXPLICIT)
-    for op in (op for op in FUNCTIONS if op.differentiable):
+    for op in DIFFERENTIABLE_FUNCTIONS:
         inputs = [
             jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
             for x, sharding in zip(op.inputs(), shardings(op, mesh, ROWS), strict=True)

@@ -188,6 +188,7 @@ DIFFERENTIABLE = [op for op in OPS if op.differentiable]
 ROW_WISE = [op for op in OPS if all("b" in axes for axes in op.results)]
 # One entry for each function, for what does not depend on the function's options.
 FUNCTIONS = list({op.name: op for op in reversed(WITH_KERNEL)}.values())[::-1]
+DIFFERENTIABLE_FUNCTIONS = [op for op in FUNCTIONS if op.differentiable]
 
 
 def for_each(ops):

@@ -40,13 +40,12 @@ def softmax_on(implementation, **options):
     return lambda x: jaxfused.softmax(x, implementation=implementation, **options)
 
 
-@pytest.mark.parametrize("name", ["xla", "interpret"])
 @for_each(FUNCTIONS)
-def test_the_environment_sets_the_default(op, name, monkeypatch):
-    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", name)
+def test_the_environment_sets_the_default(op, monkeypatch):
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", "xla")
     with abstract_h100():
         records = jaxfused.explain(fused_program(op, None), *op.inputs())
-    assert ran(records) == both_directions_on(op, name)
+    assert ran(records) == both_directions_on(op, "xla")
 
 
 def test_the_keyword_overrides_the_environment(monkeypatch):

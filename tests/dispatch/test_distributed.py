@@ -4,7 +4,7 @@ import re
 import socket
 
 from tests.dispatch.children import output_of, start_python
-from tests.dispatch.ops import FUNCTIONS
+from tests.dispatch.ops import DIFFERENTIABLE_FUNCTIONS
 
 
 def free_loopback_address():
@@ -20,4 +20,4 @@ def test_two_processes_run_the_kernels_on_their_own_rows():
     ]
     for output in output_of(*processes):
         checked = re.findall(r"checked (\w+)", output)
-        assert checked == [op.id for op in FUNCTIONS if op.differentiable]
+        assert checked == [op.id for op in DIFFERENTIABLE_FUNCTIONS]

@@ -1,5 +1,7 @@
 """`explain`: one record for each call, whatever JAX has already cached."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -142,16 +144,22 @@ def test_printed_as_a_table_with_aligned_columns():
     [
         (jaxfused.softmax, X.astype(np.float64), "float64"),
         (jaxfused.rms_norm, X.astype(np.float64), "float64"),
-        (lambda x: jaxfused.top_k(x, 2), X.astype(np.int32), "int32"),
+        (lambda x: jaxfused.top_k(x, 2), X.astype(np.int64), "int64"),
         (lambda x: jaxfused.softmax(x, (0, 2)), normal((3, 4, 5)), "axes"),
         (lambda x: jaxfused.top_k(x, 20_000), jax.ShapeDtypeStruct((2, 65536), np.float32), "k"),
-        (lambda x: jaxfused.softmax(x, implementation="xla"), X, ""),
+        (lambda x: jaxfused.softmax(x, implementation="xla"), X, "requested"),
     ],
-    ids=["softmax_float64", "rms_norm_float64", "integers", "scattered_axes", "large_k", "named"],
+    ids=[
+        "softmax_float64",
+        "rms_norm_float64",
+        "top_k_int64",
+        "scattered_axes",
+        "large_k",
+        "named",
+    ],
 )
 def test_a_fallback_on_an_h100_names_its_cause(fn, x, cause):
     with jax.enable_x64(), abstract_h100():
         (record,) = jaxfused.explain(fn, x)
     assert record.implementation == "xla"
-    assert record.reason
-    assert cause in record.reason
+    assert re.search(rf"\b{cause}\b", record.reason)

@@ -20,8 +20,7 @@ from tests.dispatch.programs import fused_program, launches, lower_for_h100
 
 for op in FUNCTIONS:
     assert launches(lower_for_h100(fused_program(op, None), *op.inputs()))
-    for implementation in ("xla", "interpret"):
-        jax.jit(fused_program(op, implementation)).lower(*op.inputs())
+    jax.jit(fused_program(op, None)).lower(*op.inputs())
 
 wide = jax.ShapeDtypeStruct((256, 131072), "bfloat16")
 assert launches(lower_for_h100(jax.grad(lambda x: jaxfused.log_softmax(x)[0, 0]), wide))

@@ -13,7 +13,7 @@ SIGNATURES = {
     "log_softmax": "x, axis=-1, where=None, *, approximate=False, implementation=None",
     "masked_softmax": (
         "x, mask=None, *, bias=None, scale=1.0, softcap=None, is_causal=False, "
-        "local_window_size=None, sinks=None, implementation=None"
+        "local_window_size=None, sinks=None, dtype=None, implementation=None"
     ),
     "rms_norm": f"x, scale=None, {NORM_OPTIONS}",
     "add_rms_norm": f"x, residual, scale=None, {NORM_OPTIONS}",

@@ -1,5 +1,7 @@
 """Every op and its gradient on eight CPU devices: right answers, and no hidden gathering."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -20,7 +22,15 @@ from tests.dispatch.meshes import (
     specs,
     sums_for_shared_operands,
 )
-from tests.dispatch.ops import BY_ID, DIFFERENTIABLE, OPS, ROW_WISE, for_each
+from tests.dispatch.ops import (
+    BY_ID,
+    DIFFERENTIABLE,
+    DIFFERENTIABLE_FUNCTIONS,
+    FUNCTIONS,
+    OPS,
+    ROW_WISE,
+    for_each,
+)
 from tests.dispatch.programs import (
     assert_same,
     both_directions_on,
@@ -40,6 +50,14 @@ each_mesh_type = pytest.mark.parametrize("axis_types", [EXPLICIT, AUTO], ids=["e
 @pytest.fixture
 def partition(monkeypatch):
     monkeypatch.setenv("JAXFUSED_PARTITION", "1")
+
+
+def check_no_more_collectives_than_plain_jax(op, implementation, axis_types, wrap=lambda fn: fn):
+    def count(fn):
+        return check_on_mesh(op, with_gradients(op, wrap(fn)), cpu_mesh(axis_types), ROWS)
+
+    found = count(op.call(implementation))
+    assert not found or found <= count(op.plain)
 
 
 @for_each(ROW_WISE)
@@ -76,10 +94,7 @@ def test_inside_shard_map(op, check_vma):
 
 @for_each(OPS)
 def test_auto_mesh_adds_no_collective_to_plain_jax(op):
-    mesh = cpu_mesh(AUTO)
-    found = check_on_mesh(op, fused_program(op, None), mesh, ROWS)
-    if found:
-        assert found <= check_on_mesh(op, with_gradients(op, op.plain), mesh, ROWS)
+    check_no_more_collectives_than_plain_jax(op, None, AUTO)
 
 
 @pytest.mark.usefixtures("partition")
@@ -122,7 +137,7 @@ def test_split_reduction_axis(op, axis_types):
 
 
 @pytest.mark.usefixtures("partition")
-@for_each(DIFFERENTIABLE)
+@for_each(DIFFERENTIABLE_FUNCTIONS)
 def test_partitioning_never_normalises_a_row_in_pieces(op):
     check_on_mesh(op, fused_program(op, "interpret"), cpu_mesh(AUTO), COLUMNS)
 
@@ -157,11 +172,10 @@ def test_a_mask_or_scale_split_unlike_the_main_operand(name, operand_specs, axis
     assert_same(actual, expected(op, op.inputs()))
 
 
-@for_each(ROW_WISE)
+@for_each(DIFFERENTIABLE_FUNCTIONS)
 def test_manual_batch_with_explicit_queries(op):
-    call = shard_mapped(op, op.call("interpret"), BATCH, axis_names={"data"})
-    found = check_on_mesh(op, with_gradients(op, call), cpu_mesh(EXPLICIT), ROWS)
-    assert set(found) <= {"all-reduce"}
+    manual_batch = functools.partial(shard_mapped, op, layout=BATCH, axis_names={"data"})
+    check_no_more_collectives_than_plain_jax(op, "interpret", EXPLICIT, manual_batch)
 
 
 @for_each([BY_ID[name] for name in ("masked_softmax_causal", "rms_norm", "cross_entropy")])
@@ -176,7 +190,7 @@ def test_mesh_with_one_explicit_and_one_auto_axis(op):
     check_on_mesh(op, fused_program(op, None), cpu_mesh((AxisType.Explicit, AxisType.Auto)), ROWS)
 
 
-@for_each(OPS)
+@for_each(FUNCTIONS)
 def test_vmap_over_a_sharded_axis(op):
     mesh = cpu_mesh(EXPLICIT)
     examples = [op.inputs(seed) for seed in range(8)]

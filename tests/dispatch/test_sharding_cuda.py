@@ -17,7 +17,7 @@ from tests.dispatch.meshes import (
     h100_mesh,
     shard_mapped,
 )
-from tests.dispatch.ops import DIFFERENTIABLE, SIZES, for_each
+from tests.dispatch.ops import BY_ID, DIFFERENTIABLE, SIZES, for_each
 from tests.dispatch.programs import (
     both_directions_on,
     fused_program,
@@ -62,6 +62,15 @@ def test_auto_mesh_falls_back_and_names_the_switch(op):
     records = explain_on_h100s(op, fused_program(op, None), AUTO, ROWS)
     assert ran(records) == both_directions_on(op, "xla")
     assert all("JAXFUSED_PARTITION" in record.reason for record in records)
+
+
+def test_partitioning_leaves_no_trace_once_switched_off(monkeypatch):
+    op = BY_ID["log_softmax"]
+    with monkeypatch.context() as switched_on:
+        switched_on.setenv("JAXFUSED_PARTITION", "1")
+        jaxfused.explain(op.call(None), *op.inputs())
+    records = explain_on_h100s(op, op.call(None), EXPLICIT, ROWS)
+    assert ran(records) == [(op.name, "pallas_triton")]
 
 
 @for_each(DIFFERENTIABLE)

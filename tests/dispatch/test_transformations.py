@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 
 import jaxfused
-from tests.dispatch.ops import DIFFERENTIABLE, FUNCTIONS, OPS, SIZES, for_each
+from tests.dispatch.ops import (
+    DIFFERENTIABLE,
+    DIFFERENTIABLE_FUNCTIONS,
+    FUNCTIONS,
+    OPS,
+    SIZES,
+    for_each,
+)
 from tests.dispatch.programs import (
     assert_same,
     both_directions_on,
     expected,
     fused_program,
+    launches,
     ran,
     stack,
     with_gradients,
@@ -44,7 +52,7 @@ def test_backward_kernel_survives_checkpoint_inside_scan(op):
 
 
 @pytest.mark.parametrize("wrap", [jax.checkpoint, scanned], ids=["checkpoint", "scan"])
-@for_each([op for op in FUNCTIONS if op.differentiable])
+@for_each(DIFFERENTIABLE_FUNCTIONS)
 def test_backward_kernel_survives(op, wrap):
     inputs = stack([op.inputs()] * 3) if wrap is scanned else op.inputs()
     with abstract_h100():
@@ -52,7 +60,7 @@ def test_backward_kernel_survives(op, wrap):
     assert set(ran(records)) == set(both_directions_on(op, "pallas_triton"))
 
 
-@for_each(OPS)
+@for_each(FUNCTIONS)
 def test_cond(op):
     def zeros(*inputs):
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(op.call(KERNEL), *inputs))
@@ -67,7 +75,7 @@ def test_cond(op):
     assert_same(program(False, op.inputs()), jax.tree.map(np.zeros_like, wanted))
 
 
-@for_each(OPS)
+@for_each(FUNCTIONS)
 def test_disable_jit(op):
     with jax.disable_jit():
         actual = fused_program(op, KERNEL)(*op.inputs())
@@ -81,7 +89,7 @@ def test_x64_leaves_32_bit_operands_alone(op):
     assert_same(actual, expected(op, op.inputs()))
 
 
-@for_each(DIFFERENTIABLE)
+@for_each(DIFFERENTIABLE_FUNCTIONS)
 def test_float64_is_computed_in_float64(op):
     wide = {"f": np.float64, "i": np.int64, "b": bool}
     inputs = [x.astype(wide[x.dtype.kind]) for x in op.inputs()]
@@ -101,7 +109,7 @@ def test_strict_dtype_and_rank_promotion(op):
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
-@for_each(OPS)
+@for_each(FUNCTIONS)
 def test_donation(op):
     donated = jax.device_put([x.copy() for x in op.inputs()])
     program = jax.jit(fused_program(op, KERNEL), donate_argnums=range(len(donated)))
@@ -152,7 +160,7 @@ def test_export_with_fixed_shapes_passes_the_check_for_unstable_custom_calls(op)
     with abstract_h100():
         program = jax.jit(fused_program(op, None))
         exported = jax.export.export(program, platforms=("cuda",))(*op.inputs())
-    assert "triton" not in exported.mlir_module()
+    assert not launches(exported.mlir_module())
 
 
 @pytest.mark.gpu

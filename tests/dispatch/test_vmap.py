@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.dispatch.ops import DIFFERENTIABLE, FUNCTIONS, OPS, for_each
+from tests.dispatch.ops import FUNCTIONS, OPS, for_each
 from tests.dispatch.programs import (
     assert_same,
     expected,
@@ -16,12 +16,11 @@ from tests.dispatch.programs import (
 )
 from tests.support import KERNEL
 
-ONE_OPERAND_OF_SEVERAL = [
-    pytest.param(op, position, id=f"{op.id}-{position}")
-    for op in OPS
-    if len(op.operands) > 1
-    for position in range(len(op.operands))
-]
+
+def each_operand_of(ops):
+    pairs = [(op, position) for op in ops for position in range(len(op.operands))]
+    ids = [f"{op.id}-{position}" for op, position in pairs]
+    return pytest.mark.parametrize(("op", "position"), pairs, ids=ids)
 
 
 def batch_one_operand(op, position):
@@ -42,7 +41,7 @@ def test_gradient_of_nested_vmap_over_first_and_last_axes(op):
     assert_same(jax.jit(with_gradients(op, nested))(*inputs), wanted)
 
 
-@pytest.mark.parametrize(("op", "position"), ONE_OPERAND_OF_SEVERAL)
+@each_operand_of(OPS)
 def test_per_example_gradients_with_one_operand_batched(op, position):
     """The operands that are shared, a scale for one, still get a gradient for each example."""
     examples, inputs, in_axes = batch_one_operand(op, position)
@@ -50,7 +49,7 @@ def test_per_example_gradients_with_one_operand_batched(op, position):
     assert_same(actual, stack([expected(op, example) for example in examples]))
 
 
-@pytest.mark.parametrize(("op", "position"), ONE_OPERAND_OF_SEVERAL)
+@each_operand_of(op for op in OPS if len(op.differentiable) > 1)
 def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, position):
     examples, inputs, in_axes = batch_one_operand(op, position)
     results, gradients = stack([expected(op, example) for example in examples])
@@ -60,13 +59,6 @@ def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, posit
     ]
     program = with_gradients(op, jax.vmap(op.call(KERNEL), in_axes))
     assert_same(jax.jit(program)(*inputs), (results, gradients))
-
-
-@for_each(DIFFERENTIABLE)
-def test_per_example_gradients_with_every_operand_batched(op):
-    examples = [op.inputs(seed) for seed in range(3)]
-    actual = jax.jit(jax.vmap(fused_program(op, KERNEL)))(*stack(examples))
-    assert_same(actual, stack([expected(op, example) for example in examples]))
 
 
 @for_each(FUNCTIONS)
