@@ -74,7 +74,9 @@ def abstract_h100():
 
 def kernel_names(text):
     """The distinct jaxfused kernels that lowered text names, in order of first mention."""
-    return list(dict.fromkeys(re.findall(r"\bjaxfused_[a-z0-9_]+", text)))
+    # Mosaic's names sit between the escaped zeros of its bytecode, some with suffixes of its own.
+    pattern = r"(?:\b|\\00)(jaxfused_\w+?)(?:_\d+|_mosaic_gpu)?\b"
+    return list(dict.fromkeys(re.findall(pattern, text)))
 
 
 def cuda_kernels(fn, *args):

@@ -53,8 +53,7 @@ def run(op, implementation, cotangents, *, through=None, **arguments):
     if implementation:
         options["implementation"] = implementation
     cotangents = [np.asarray(c, np.float32) for c in cotangents]
-    outputs, gradients = jax.device_get(program(op, through, **options)(arrays, cotangents))
-    return outputs, gradients
+    return jax.device_get(program(op, through, **options)(arrays, cotangents))
 
 
 def random_cotangent(shape, seed=100):
@@ -62,11 +61,14 @@ def random_cotangent(shape, seed=100):
     return np.asarray(np.round(32 * normal(shape, seed=seed).clip(-4, 4)) / 32)
 
 
+def oracle_of(op):
+    return getattr(oracles, op.__name__, None) or getattr(selection_oracles, op.__name__)
+
+
 def check(op, implementation, *, cotangent=None, through=None, **arguments):
     """Asserts that values, dtypes and gradients are the oracle's, and returns them."""
-    oracle = getattr(oracles, op.__name__, None) or getattr(selection_oracles, op.__name__)
     with np.errstate(all="ignore"):
-        expected, backward = oracle(**arguments)
+        expected, backward = oracle_of(op)(**arguments)
         floats = [y for y in expected if is_float(y.value)]
         cotangents = [random_cotangent(y.value.shape, 100 + i) for i, y in enumerate(floats)]
         if cotangent is not None:

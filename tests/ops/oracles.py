@@ -101,6 +101,7 @@ def masked_softmax(
     is_causal=False,
     local_window_size=None,
     sinks=None,
+    dtype=None,
 ):
     offset = 0.0 if bias is None else f64(bias)
     visible = visible_in(x, mask) & band(x.shape, is_causal, local_window_size)
@@ -129,7 +130,7 @@ def masked_softmax(
             gradients["sinks"] = summed_gradient(d_joined[..., -1], size[..., 0], np.shape(sinks))
         return gradients
 
-    return [Expected(p[..., :-1], x.dtype)], backward
+    return [Expected(p[..., :-1], dtype or x.dtype)], backward
 
 
 def rms_norm(x, scale=None, axis=-1, epsilon=1e-6, scale_offset=0.0, dtype=None):

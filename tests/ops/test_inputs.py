@@ -16,8 +16,8 @@ from jaxfused import (
     top_k_routing,
 )
 from tests.ops import oracles
-from tests.ops.calls import CALLS, check_call, cross_entropy
-from tests.ops.harness import check, coin_flips, integers, split
+from tests.ops.calls import CALLS, cross_entropy
+from tests.ops.harness import check, coin_flips, integers, oracle_of, split
 from tests.support import IMPLEMENTATIONS, assert_close, normal
 
 X = normal((4, 6))
@@ -26,18 +26,18 @@ INDICES = integers((4, 2), 0, 6)
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_an_eager_call_on_float64_numpy(name, implementation):
+def test_an_eager_call_on_64_bit_numpy(name):
     op, arguments = CALLS[name](X)
-    expected, _ = check(op, None, **arguments)
+    expected, _ = oracle_of(op)(**arguments)
     wide = {
         key: array.astype({"f": "float64", "i": "int64", "b": "int64"}[array.dtype.kind])
         for key, array in split(arguments)[0].items()
     }
-    outputs = op(**arguments | wide, implementation=implementation)
+    outputs = op(**arguments | wide)
     for y, want in zip(jax.tree.leaves(outputs), expected, strict=True):
         assert isinstance(y, jax.Array)
         assert y.dtype == want.dtype
-        assert_close(y, want)
+        assert_close(y, want.value)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_an_eager_call_on_float64_numpy(name, implementation):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_numpy_scalars_and_integer_masks(op, arguments, implementation):
-    check(op, implementation, **arguments)
+def test_numpy_scalars_and_integer_masks(op, arguments, kernel):
+    check(op, kernel, **arguments)
 
 
 def test_integer_logits_become_float32():
@@ -167,26 +167,11 @@ def test_an_unknown_implementation_is_told_the_known_ones(op):
         op(**GOOD[op], implementation="cuda")
 
 
-def used_twice(fn):
-    """The two results get one cotangent between them, and the inputs are read twice."""
-
-    def twice(**arrays):
-        first, second = fn(**arrays), fn(**jax.lax.optimization_barrier(arrays))
-        return jax.tree.map(lambda a, b: (a + b) / 2 if a.dtype == "float32" else a, first, second)
-
-    return twice
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_no_kernel_overwrites_a_buffer_that_is_used_again(name, kernel):
-    check_call(name, kernel, normal((8, 32)), through=used_twice)
-
-
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "masked_softmax", "add_rms_norm"])
+@pytest.mark.parametrize("name", ["softmax", "add_rms_norm", "cross_entropy"])
 def test_a_donated_input(name, kernel):
     op, arguments = CALLS[name](normal((8, 32)))
-    expected, _ = getattr(oracles, name)(**arguments)
-    x = jax.device_put(arguments.pop("x").copy())
+    expected, _ = oracle_of(op)(**arguments)
+    x = jax.device_put(arguments.pop(next(iter(arguments))).copy())
     outputs = jax.jit(lambda x: op(x, **arguments, implementation=kernel), donate_argnums=0)(x)
     for y, want in zip(jax.tree.leaves(outputs), expected, strict=True):
         assert_close(y, want.value)

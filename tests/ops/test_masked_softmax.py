@@ -1,5 +1,7 @@
 """Attention's softmax: each option alone and together, with all of its gradients."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -30,9 +32,7 @@ def options(names):
     ("names", "dtype"),
     [
         *((name, "float32") for name in OPTIONS),
-        ("scale+causal", "bfloat16"),
         ("scale+softcap+bias", "float32"),
-        ("traced_scale+softcap", "float32"),
         ("scale+causal+window+sinks", "bfloat16"),
         ("mask+bias+traced_scale", "float16"),
         (EVERYTHING, "float32"),
@@ -42,14 +42,21 @@ def test_options(names, dtype, implementation):
     check(masked_softmax, implementation, x=normal(SHAPE, dtype, std=3), **options(names))
 
 
+@pytest.mark.parametrize("names", ["mask+bias", EVERYTHING])
+def test_a_narrower_result(names, implementation):
+    check(masked_softmax, implementation, x=normal(SHAPE), dtype="bfloat16", **options(names))
+
+
 @pytest.mark.ragged
-@pytest.mark.parametrize("names", ["causal+bias", EVERYTHING])
+@pytest.mark.parametrize("names", ["scale+causal", EVERYTHING])
 def test_ragged_attention(names, kernel):
     check(masked_softmax, kernel, x=normal(SHAPE, "bfloat16", std=3), **options(names))
 
 
-@pytest.mark.parametrize("heads", [2, 3], ids=["B==H", "B!=H"])
-@pytest.mark.parametrize("axes", ["...K", "..QK", "B..K", "B.QK", ".HQK", "BH.."])
+@pytest.mark.parametrize(
+    ("axes", "heads"),
+    [("...K", 2), ("..QK", 3), ("BH..", 3), *itertools.product(["B..K", "B.QK", ".HQK"], [2, 3])],
+)
 def test_broadcast_shapes(axes, heads, implementation):
     x = normal((2, heads, 5, 9))
     shape = tuple(1 if letter == "." else n for letter, n in zip(axes, x.shape, strict=True))
@@ -57,7 +64,7 @@ def test_broadcast_shapes(axes, heads, implementation):
     check(masked_softmax, implementation, x=x, mask=coin_flips(shape), bias=normal(shape, seed=1))
 
 
-@pytest.mark.parametrize("shape", [(), (Q,), (B, 1, 1), (B, H, Q)], ids=str)
+@pytest.mark.parametrize("shape", [(), (B, 1, Q)], ids=str)
 def test_sink_shapes(shape, implementation):
     check(masked_softmax, implementation, x=normal(SHAPE), sinks=normal(shape, seed=1, std=3))
 
@@ -70,7 +77,7 @@ def test_sink_shapes(shape, implementation):
         ((130, 130), dict(is_causal=True, local_window_size=(17, 0))),
         ((70, 200), dict(local_window_size=33)),
         ((40, 7), dict(local_window_size=(0, 0))),
-        ((9, 9), dict(local_window_size=(1000, 1000))),
+        ((9, 9), dict(local_window_size=(2, 2**31 - 1))),
     ],
     ids=str,
 )

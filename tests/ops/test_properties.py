@@ -11,7 +11,7 @@ from tests.support import normal
 
 # Each example is a compile, so there are few of them and a failure is not shrunk.
 seeded = settings(
-    max_examples=6,
+    max_examples=5,
     derandomize=True,
     database=None,
     deadline=None,

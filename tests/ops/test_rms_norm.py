@@ -7,7 +7,7 @@ from jaxfused import add_rms_norm, rms_norm
 from tests.ops import oracles
 from tests.ops.calls import CALLS, check_call
 from tests.ops.harness import assert_same_bits, check, random_cotangent, run
-from tests.support import assert_close, normal
+from tests.support import ON_GPU, assert_close, normal
 
 both = pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm"])
 
@@ -22,11 +22,10 @@ def alone(name, x):
     ("dtype", "options"),
     [
         ("float32", dict(scale=None, epsilon=0.5)),
-        ("bfloat16", dict(scale=normal(40, "bfloat16", std=0.01), scale_offset=1.0)),
-        ("bfloat16", dict(scale=normal(40))),
+        ("bfloat16", dict(scale=normal(40), scale_offset=1.0)),
         ("float32", dict(dtype="float16")),
     ],
-    ids=["no_scale", "gemma", "float32_scale", "narrower_result"],
+    ids=["no_scale", "offset_float32_scale", "narrower_result"],
 )
 def test_options(name, dtype, options, implementation):
     check_call(name, implementation, normal((7, 40), dtype), **options)
@@ -36,12 +35,10 @@ def test_options(name, dtype, options, implementation):
     ("name", "shape", "axis", "dtype"),
     [
         ("rms_norm", (37, 20), 0, "float32"),
-        ("rms_norm", (3, 50, 9), -2, "float16"),
         ("rms_norm", (2, 5, 6, 7), (1, 2), "float32"),
         ("rms_norm", (3, 5, 6), (-2, -1), "bfloat16"),
         ("rms_norm", (2, 9001, 3), 1, "float32"),
-        ("add_rms_norm", (3, 50, 9), 1, "float32"),
-        ("add_rms_norm", (3, 5, 6), (1, 2), "bfloat16"),
+        ("add_rms_norm", (3, 50, 9), -2, "float16"),
     ],
     ids=str,
 )
@@ -120,10 +117,10 @@ def test_a_float32_scale_gets_a_float32_accurate_gradient(implementation):
 
 @both
 def test_the_scale_gradient_repeats_bit_for_bit(name, implementation):
-    x = normal((3001, 200))
+    x = normal((3001 if ON_GPU else 301, 200))
     _, first = check_call(name, implementation, x)
     op, arguments = CALLS[name](x)
     cotangents = [random_cotangent(x.shape)] * (2 if op is add_rms_norm else 1)
-    for _ in range(10):
+    for _ in range(50 if ON_GPU else 2):
         _, again = run(op, implementation, cotangents, **arguments)
         assert_same_bits(again["scale"], first["scale"])

@@ -7,8 +7,6 @@ from jaxfused import top_k_routing
 from tests.ops.harness import check, coin_flips, integers, random_cotangent, run
 from tests.support import assert_close, normal
 
-SCORES = ["softmax", "sigmoid", "sqrt_softplus", "identity"]
-
 
 def bias(experts):
     return normal(experts, seed=5, std=0.1)
@@ -36,9 +34,11 @@ def test_routers(router, dtype, implementation):
     check(top_k_routing, implementation, logits=normal((67, experts), dtype), **options)
 
 
-@pytest.mark.parametrize("renormalize", [True, False])
-@pytest.mark.parametrize("score", SCORES)
-def test_scores(score, renormalize, implementation):
+@pytest.mark.parametrize(
+    ("score", "renormalize"),
+    [("sqrt_softplus", True), ("sqrt_softplus", False), ("identity", True)],
+)
+def test_the_scores_that_no_router_above_uses(score, renormalize, implementation):
     options = dict(k=3, score=score, renormalize=renormalize, scale=1.5)
     check(top_k_routing, implementation, logits=normal((9, 12), std=3), **options)
 

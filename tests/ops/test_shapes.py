@@ -3,17 +3,23 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxfused
 from tests.ops.calls import ANY_WIDTH_OPS, CALLS, MOSAIC_OPS, check_call
-from tests.ops.harness import FLOATS, check, coin_flips, integers
+from tests.ops.harness import FLOATS, check, coin_flips, integers, is_float
 from tests.support import ON_GPU, assert_close, normal
 
 every_op = pytest.mark.parametrize("name", CALLS)
 # Enough that the rows alone fill the card. The interpreter takes too long over that many.
 MANY_ROWS = 600 if ON_GPU else 20
+
+
+def on_gpu(*values):
+    """For a case that would teach little under the interpreter, at length."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def cases(*rows):
@@ -24,22 +30,22 @@ def cases(*rows):
 
 
 @every_op
-@cases((5, 1), (1, 2), (1025, 3), (1, 128), (33, 129))
-def test_size_boundaries(name, shape, dtype, implementation):
+@cases((5, 1), (2,), (1025, 3), (2, 1, 3, 2, 128), (11, 3, 129))
+def test_size_boundaries_and_ranks(name, shape, dtype, implementation):
     check_call(name, implementation, normal(shape, dtype, std=2))
 
 
 @pytest.mark.ragged
 @every_op
-@cases((5, 127), (3, 1025))
+@cases((5, 127), (1, 1025))
 def test_ragged_shapes(name, shape, dtype, kernel):
     check_call(name, kernel, normal(shape, dtype, std=2))
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("name", ["softmax", "rms_norm", "top_k", "cross_entropy"])
-def test_ragged_wide_rows(name, kernel):
-    check_call(name, kernel, normal((3, 40_003), "float16", std=3))
+@pytest.mark.parametrize("name", ANY_WIDTH_OPS)
+def test_a_few_ragged_wide_rows(name, kernel):
+    check_call(name, kernel, normal((2, 50_257), "float16", std=3))
 
 
 @pytest.mark.ragged
@@ -49,25 +55,42 @@ def test_ragged_middle_axis(kernel):
     check(jaxfused.rms_norm, kernel, x=x, axis=1, scale=normal(37))
 
 
-@every_op
-@cases((11,), (2, 1, 3, 2, 10))
-def test_rank(name, shape, dtype, implementation):
-    check_call(name, implementation, normal(shape, dtype))
-
-
-def strided_and_transposed(fn):
-    """The op's operands and its cotangents each come out of a transpose and a strided slice."""
+def on_views_twice(fn):
+    """Feeds the op from a transpose and a strided slice, and calls it twice on the same buffers."""
 
     def view(a):
         return jax.lax.optimization_barrier(a.T.repeat(2, axis=0))[::2].T
 
-    return lambda **arrays: jax.tree.map(view, fn(**jax.tree.map(view, arrays)))
+    def mean(a, b):
+        return view((a + b) / 2 if is_float(a) else a)
+
+    def twice(**arrays):
+        arrays = jax.tree.map(view, arrays)
+        return jax.tree.map(mean, fn(**arrays), fn(**jax.lax.optimization_barrier(arrays)))
+
+    return twice
 
 
 @every_op
-def test_layout(name, implementation):
-    x = normal((24, 6)).T[:, ::2]
-    check_call(name, implementation, x, through=strided_and_transposed, cotangent=1.5)
+def test_strided_and_reused_buffers(name, kernel):
+    """The two calls also share one cotangent, which neither may overwrite."""
+    check_call(name, kernel, normal((64, 8)).T[:, ::2], through=on_views_twice)
+
+
+def broadcast_cotangent(fn):
+    """Passes the values on, but sends the op its first cotangent, broadcast inside the program."""
+
+    @jax.custom_vjp
+    def identity(y):
+        return y
+
+    identity.defvjp(lambda y: (y, None), lambda _, c: (jnp.broadcast_to(c.ravel()[0], c.shape),))
+    return lambda **arrays: identity(fn(**arrays))
+
+
+@pytest.mark.parametrize("name", ["log_softmax", "rms_norm", "cross_entropy"])
+def test_a_broadcast_cotangent(name, kernel):
+    check_call(name, kernel, normal((8, 32)), through=broadcast_cotangent, cotangent=1.5)
 
 
 @every_op
@@ -90,19 +113,22 @@ def mapped_over_rows(fn):
 
 
 @every_op
-@pytest.mark.parametrize("through", [None, mapped_over_rows], ids=["direct", "vmap"])
+@pytest.mark.parametrize("through", [on_gpu(None), mapped_over_rows])
 def test_more_rows_than_a_grid_axis_holds(name, through, implementation):
     check_call(name, implementation, normal((70_000, 4)), through=through)
 
 
 @pytest.mark.parametrize("name", ANY_WIDTH_OPS)
-@cases((2, 50_257), (MANY_ROWS, 32_769))
-def test_wide_odd_rows(name, shape, dtype, implementation):
-    check_call(name, implementation, normal(shape, dtype, std=3))
+def test_many_wide_rows(name, kernel):
+    check_call(name, kernel, normal((MANY_ROWS, 32_769), "bfloat16", std=3))
 
 
 @pytest.mark.parametrize("name", MOSAIC_OPS)
-@cases((1, 128_256), (MANY_ROWS, 32_000), (3, 151_936))
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 128_256), "float32"), on_gpu((600, 32_000), "bfloat16"), on_gpu((3, 151_936), "float16")],
+    ids=str,
+)
 def test_vocabularies(name, shape, dtype, wide_implementation):
     check_call(name, wide_implementation, normal(shape, dtype, std=3))
 
@@ -118,8 +144,9 @@ def test_very_wide_zeros(width, dtype, implementation):
     assert_close(loss, [np.log(width)])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name", [n for n in ANY_WIDTH_OPS if n not in ("softmax", "cross_entropy")]
 )
-def test_a_million_columns(name, implementation):
-    check_call(name, implementation, normal((1, 2**20 + 1)))
+def test_a_million_columns(name, kernel):
+    check_call(name, kernel, normal((1, 2**20 + 1)))

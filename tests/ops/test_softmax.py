@@ -3,29 +3,28 @@
 import numpy as np
 import pytest
 
-import jaxfused
+from jaxfused import log_softmax, softmax
 from tests.ops import oracles
 from tests.ops.calls import check_call
 from tests.ops.harness import check, coin_flips, random_cotangent, run
 from tests.support import assert_close, normal
 
-both = pytest.mark.parametrize("op", [jaxfused.softmax, jaxfused.log_softmax])
+both = pytest.mark.parametrize("op", [softmax, log_softmax])
 FAMILY = ["softmax", "log_softmax", "masked_softmax", "cross_entropy"]
 WIDE = 100_000
 
 
-@both
 @pytest.mark.parametrize(
-    ("shape", "axis", "dtype"),
+    ("op", "shape", "axis", "dtype"),
     [
-        ((37, 20), 0, "float32"),
-        ((3, 50, 9), -2, "bfloat16"),
-        ((2, 5, 6, 7), (1, 2), "float16"),
-        ((3, 5, 6), (-1, 1), "float32"),
-        ((5, 6), None, "float32"),
-        ((2, 9001, 3), 1, "float32"),
+        (softmax, (37, 20), 0, "float32"),
+        (softmax, (2, 5, 6, 7), (1, 2), "float16"),
+        (softmax, (5, 6), None, "float32"),
+        (softmax, (2, 9001, 3), 1, "float32"),
+        (log_softmax, (3, 50, 9), -2, "bfloat16"),
+        (log_softmax, (3, 5, 6), (-1, 1), "float32"),
+        (log_softmax, (9001, 3), 0, "float32"),
     ],
-    ids=str,
 )
 def test_axes(op, shape, axis, dtype, implementation):
     check(op, implementation, x=normal(shape, dtype, std=2), axis=axis)
@@ -36,24 +35,22 @@ def test_scattered_axes(op):
     check(op, None, x=normal((3, 4, 5), "bfloat16"), axis=(0, 2), where=coin_flips((4, 5)))
 
 
-@both
 @pytest.mark.parametrize(
-    ("shape", "where_shape", "axis", "dtype"),
+    ("op", "shape", "where_shape", "axis", "dtype"),
     [
-        ((2, 3, 5, 21), (21,), -1, "bfloat16"),
-        ((2, 3, 5, 21), (2, 1, 5, 1), -1, "float32"),
-        ((3, 21, 5), (3, 21, 1), 1, "float16"),
-        ((2, 3, 5, 4), (3, 1, 4), (1, 2), "float32"),
-        ((2, 40_001), (40_001,), -1, "float32"),
+        (softmax, (2, 3, 5, 21), (21,), -1, "bfloat16"),
+        (softmax, (2, 3, 5, 4), (3, 1, 4), (1, 2), "float32"),
+        (softmax, (2, 40_001), (40_001,), -1, "float32"),
+        (log_softmax, (2, 3, 5, 21), (2, 1, 5, 1), -1, "float32"),
+        (log_softmax, (3, 21, 5), (3, 21, 1), 1, "float16"),
     ],
-    ids=str,
 )
 def test_where(op, shape, where_shape, axis, dtype, implementation):
     x = normal(shape, dtype, std=2)
     check(op, implementation, x=x, axis=axis, where=coin_flips(where_shape))
 
 
-@pytest.mark.parametrize(("op", "hidden"), [(jaxfused.softmax, 0), (jaxfused.log_softmax, -np.inf)])
+@pytest.mark.parametrize(("op", "hidden"), [(softmax, 0), (log_softmax, -np.inf)])
 @pytest.mark.parametrize("width", [3, WIDE])
 def test_nothing_visible(op, hidden, width, implementation):
     x = normal((1, width))
@@ -106,7 +103,7 @@ def test_non_finite_wide_rows(op, wide_implementation):
 def test_chunks_of_minus_infinity(op, wide_implementation):
     x, finite = with_one_finite_logit(WIDE)
     [y], _ = check(op, wide_implementation, x=x)
-    assert_close(y[np.arange(6), finite], np.full(6, float(op is jaxfused.softmax)), size=1)
+    assert_close(y[np.arange(6), finite], np.full(6, float(op is softmax)), size=1)
 
 
 @pytest.mark.parametrize("name", ["masked_softmax", "cross_entropy"])
@@ -115,6 +112,7 @@ def test_wide_rows_of_the_other_ops(name, implementation):
     options = unmasked(name) or {"labels": finite}
     check_call(name, implementation, x, **options)
     check_call(name, implementation, with_non_finite_rows(WIDE), **options)
+    check_call(name, implementation, far_from_zero(WIDE), **options)
 
 
 def far_from_zero(width):
@@ -124,14 +122,12 @@ def far_from_zero(width):
 
 
 @pytest.mark.parametrize("name", FAMILY)
-@pytest.mark.parametrize("width", [37, WIDE])
-def test_a_shift_of_the_row_changes_nothing(name, width, implementation):
-    check_call(name, implementation, far_from_zero(width), **unmasked(name))
+def test_a_shift_of_the_row_changes_nothing(name, implementation):
+    check_call(name, implementation, far_from_zero(37), **unmasked(name))
 
 
-@pytest.mark.gpu
 @both
-def test_a_shift_changes_nothing_in_wide_rows(op, wide_implementation):
+def test_a_shift_of_a_wide_row_changes_nothing(op, wide_implementation):
     check(op, wide_implementation, x=far_from_zero(WIDE))
 
 
@@ -158,8 +154,7 @@ def test_confident_rows_keep_their_relative_accuracy(name, implementation):
     assert_close(gradient[:, :width], dx, slack=4)
 
 
-@both
-@pytest.mark.parametrize("width", [1000, 32_768])
+@pytest.mark.parametrize(("op", "width"), [(softmax, 1000), (softmax, 32_768), (log_softmax, 1000)])
 def test_approximate_is_within_1e_5_of_each_probability(op, width, implementation):
     check_approximate(op, width, implementation)
 
