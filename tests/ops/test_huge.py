@@ -4,6 +4,8 @@ Only the last rows hold data, so those alone go to the oracle. An offset that wr
 would read zeros in their place, or leave them unwritten.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -23,12 +25,12 @@ def last_rows(*shape):
     return normal((GIVEN, *shape), "bfloat16", std=2)
 
 
-def straddling_the_limit(fn, batch=None):
-    """Puts zeros before the rows given, so that half of those rows lie past `ELEMENTS`."""
+def straddling_the_limit(fn, batch=None, limit=ELEMENTS):
+    """Puts zeros before the rows given, so that half of those rows lie past the limit."""
 
     def padded(scale=None, **rows):
         shared = {} if scale is None else {"scale": scale}
-        zeros = ELEMENTS // max(a[0].size for a in rows.values()) - GIVEN // 2
+        zeros = limit // max(a[0].size for a in rows.values()) - GIVEN // 2
         rows = {n: jnp.pad(a, [(zeros, 0)] + [(0, 0)] * (a.ndim - 1)) for n, a in rows.items()}
         if batch is None:
             return jax.tree.map(lambda y: y[zeros:], fn(**rows, **shared))
@@ -46,7 +48,9 @@ def through_vmap(fn):
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("through", [straddling_the_limit, through_vmap])
 def test_offsets(name, through, kernel):
-    check_call(name, kernel, last_rows(4096), through=through)
+    x = last_rows(4096)
+    mask = {"mask": coin_flips(x.shape).astype("int16")} if name == "masked_softmax" else {}
+    check_call(name, kernel, x, through=through, **mask)
 
 
 @pytest.mark.parametrize("name", ["softmax", "rms_norm", "top_k", "cross_entropy"])
@@ -54,9 +58,17 @@ def test_offsets_in_wide_rows(name, kernel):
     check_call(name, kernel, last_rows(50_257), through=straddling_the_limit)
 
 
-def test_offsets_in_a_full_size_where(kernel):
+@pytest.mark.parametrize(
+    ("op", "argument"), [(jaxfused.softmax, "where"), (jaxfused.masked_softmax, "mask")]
+)
+def test_offsets_in_a_full_size_boolean_mask(op, argument):
+    """Pallas cannot address one, so the default must choose something that can."""
     x = last_rows(4096)
-    check(jaxfused.softmax, kernel, x=x, where=coin_flips(x.shape), through=straddling_the_limit)
+    check(op, None, x=x, through=straddling_the_limit, **{argument: coin_flips(x.shape)})
+
+
+def test_offsets_in_rows_that_clusters_would_take():
+    check_call("softmax", None, last_rows(131_072), through=straddling_the_limit)
 
 
 def test_offsets_over_a_middle_axis(kernel):
@@ -65,5 +77,7 @@ def test_offsets_over_a_middle_axis(kernel):
 
 @pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters")
 @pytest.mark.parametrize("name", MOSAIC_OPS)
-def test_offsets_in_clusters(name):
-    check_call(name, "mosaic_gpu", last_rows(32_768), through=straddling_the_limit)
+def test_the_largest_array_that_clusters_take(name):
+    x = last_rows(32_768).astype("float32")
+    through = functools.partial(straddling_the_limit, limit=2**30 - x.size)
+    check_call(name, "mosaic_gpu", x, through=through)
