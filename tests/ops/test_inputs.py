@@ -167,11 +167,11 @@ def test_an_unknown_implementation_is_told_the_known_ones(op):
         op(**GOOD[op], implementation="cuda")
 
 
-@pytest.mark.parametrize("name", ["softmax", "add_rms_norm", "cross_entropy"])
+@pytest.mark.parametrize("name", ["softmax", "masked_softmax", "add_rms_norm"])
 def test_a_donated_input(name, kernel):
     op, arguments = CALLS[name](normal((8, 32)))
     expected, _ = oracle_of(op)(**arguments)
-    x = jax.device_put(arguments.pop(next(iter(arguments))).copy())
+    x = jax.device_put(arguments.pop("x").copy())
     outputs = jax.jit(lambda x: op(x, **arguments, implementation=kernel), donate_argnums=0)(x)
     for y, want in zip(jax.tree.leaves(outputs), expected, strict=True):
         assert_close(y, want.value)

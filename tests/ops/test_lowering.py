@@ -51,6 +51,7 @@ def test_vocabularies(name):
     assert_kernels(name, op, **arguments)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 @pytest.mark.parametrize(("width", "dtype"), [(32_000, "float32"), (151_936, "bfloat16")])
 def test_clusters(name, width, dtype):

@@ -65,7 +65,7 @@ def test_nothing_visible(op, hidden, width, implementation):
 def test_hidden_values_do_not_leak(op, width, held, implementation):
     where = np.arange(width)[None] != 1
     x = np.where(where, 0, held).astype(np.float32)
-    cotangent = np.resize([1, 2, 3], x.shape) * np.where(where, 1, np.inf)
+    cotangent = np.where(where, random_cotangent(x.shape), np.inf)
     _, gradients = check(op, implementation, x=x, where=where, cotangent=cotangent)
     assert gradients["x"][0, 1] == 0
 
