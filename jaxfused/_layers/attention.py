@@ -41,7 +41,9 @@ class Softmax:
         if self.mask is None or weights_are_smaller:
             return weigh(self.weights(), value)
         output = weigh(self._weights_or_zeros(), value)
-        mean = jnp.repeat(value.mean(axis=-3, keepdims=True), heads // value_heads, axis=-2)
+        # Repeated for each head of a group by hand: `jnp.repeat` refuses a sharded axis.
+        means = [value.mean(axis=-3)] * (heads // value_heads)
+        mean = jnp.stack(means, axis=-2).reshape(*value.shape[:-3], heads, depth)[..., None, :, :]
         return jnp.where(self._fully_masked_rows().swapaxes(-3, -2), mean, output)
 
     def _visible(self) -> jax.Array:
@@ -97,4 +99,4 @@ def dropout(
     shape = (1,) * (weights.ndim - 2) + weights.shape[-2:] if broadcast else weights.shape
     kept = jax.random.bernoulli(rng, 1.0 - rate, shape)
     gain = jnp.reciprocal(jnp.asarray(1.0 - rate, dtype))
-    return weights * (kept * gain)
+    return weights * (kept.astype(dtype) * gain)

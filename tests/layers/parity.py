@@ -39,7 +39,7 @@ def assert_same_trees(actual, expected, tolerance):
 
 def assert_replaces(ours, theirs, *args, kernels):
     """Checks outputs, gradients and dtypes, and that exactly these ops ran as kernels."""
-    ours, theirs = with_gradients(ours), with_gradients(theirs)
+    ours, theirs = jax.jit(with_gradients(ours)), with_gradients(theirs)
     assert kernels_in(ours, *args) == both_ways(*kernels)
     actual, expected = jax.jit(lambda *args: (ours(*args), theirs(*args)))(*args)
     # The frameworks round every step to the narrowest dtype in play.

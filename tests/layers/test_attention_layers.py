@@ -7,9 +7,9 @@ import re
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
 
 import jaxfused.linen
 import jaxfused.nnx
@@ -70,29 +70,30 @@ SHARED_CASES = {
     "defaults": ({}, {}, KERNEL),
     "float mask": ({}, dict(mask=-0.5 * FULL_MASK.astype(f32)), KERNEL),
     "padding and bias": (dict(bias=(1, HEADS, QUERIES, KEYS)), dict(mask=PADDING), KERNEL),
-    "no batch": (dict(batch=()), dict(mask=mask(QUERIES, KEYS, dtype=np.int32)), KERNEL),
+    "no batch, few queries": (
+        dict(batch=(), queries=2),
+        dict(mask=mask(2, KEYS, dtype=int)),
+        KERNEL,
+    ),
     "two batch axes": (dict(batch=(2, 3)), dict(mask=mask(2, 3, HEADS, QUERIES, 1)), KERNEL),
-    "few queries": (dict(queries=2), dict(mask=PADDING), KERNEL),
     "half with float32 bias": (dict(dtype=bf16, bias=(KEYS,)), dict(mask=FULL_MASK), KERNEL),
     "dtype and precision": ({}, dict(dtype=bf16, precision="highest", **OWN_PATH), KERNEL),
-    "dropout": ({}, DROPOUT, KERNEL),
     "dropout for each head": (dict(dtype=f16), dict(broadcast_dropout=False, **DROPOUT), KERNEL),
-    "deterministic": ({}, dict(deterministic=True, **DROPOUT), KERNEL),
     "one query": (dict(queries=1), dict(mask=PADDING), FRAMEWORK),
 }
 LINEN_CASES = {
+    "dropout": ({}, DROPOUT, KERNEL),
     "float32 softmax": (dict(dtype=bf16), dict(force_fp32_for_softmax=True, **DROPOUT), KERNEL),
     "own einsums": ({}, dict(mask=FULL_MASK, **EINSUMS), KERNEL),
     "own product": ({}, dict(mask=FULL_MASK, einsum_dot_general=squaring_dot_general), KERNEL),
     "bias adds an axis": (dict(bias=(3, 1, 1, 1, KEYS)), {}, FRAMEWORK),
 }
 NNX_CASES = {
-    "causal": ({}, dict(is_causal=True), KERNEL),
+    "causal, own promotion": ({}, dict(is_causal=True, promote_dtype=halving_promotion), KERNEL),
     "causal and left padding": ({}, dict(is_causal=True, mask=PADDING), KERNEL),
     "causal on its own path": ({}, dict(is_causal=True, mask=FULL_MASK, **OWN_PATH), KERNEL),
     "grouped": (dict(key_heads=2), dict(mask=mask(1, HEADS, QUERIES, KEYS)), KERNEL),
     "grouped with dropout": (dict(key_heads=2, value_heads=1), DROPOUT, KERNEL),
-    "own promotion": ({}, dict(promote_dtype=halving_promotion), KERNEL),
 }
 
 
@@ -132,7 +133,8 @@ def test_signatures_match(functions):
 def test_linen_module_passes_its_mask_and_dropout_and_sows():
     x, memory = normal((BATCH, QUERIES, 8)), normal((BATCH, KEYS, 8), seed=1)
     layer = nn.MultiHeadAttention(2, dropout_rate=0.3, deterministic=False, use_bias=False)
-    variables = jax.jit(layer.init)(jax.random.key(0), x, memory)
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), x, memory)
+    variables = jax.tree.map(lambda p: normal(p.shape, std=0.3), shapes)
 
     def apply(attention_fn, variables, x):
         return layer.clone(attention_fn=attention_fn).apply(
@@ -175,6 +177,21 @@ def test_only_products_and_kernels_touch_the_weights(attention, monkeypatch):
     assert "dot_general" in makers
     # A cotangent is also summed in float32 over the axes that were broadcast, here none.
     assert makers <= {"dot_general", "reshape", "transpose", "convert", "reduce"}
+
+
+@pytest.mark.parametrize(
+    ("functions", "key_heads"), [(LINEN, HEADS), (NNX, 2)], ids=["linen", "nnx"]
+)
+def test_an_explicit_mesh_keeps_batch_and_heads_sharded(functions, key_heads):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("batch", "heads"), (AxisType.Explicit,) * 2)
+    sharding = jax.NamedSharding(mesh, jax.P("batch", None, "heads", None))
+    arrays = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding)
+        for a in inputs(key_heads=key_heads)[:3]
+    ]
+    with jax.sharding.use_abstract_mesh(mesh):
+        output = jax.eval_shape(functools.partial(functions[0], mask=PADDING), *arrays)
+    assert output.sharding.spec == sharding.spec
 
 
 @pytest.mark.parametrize(

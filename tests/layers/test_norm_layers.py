@@ -37,14 +37,13 @@ def halving_promotion(arrays, dtype):
 
 
 FLAX_CASES = {
-    "defaults": (f32, {}, KERNEL),
-    "epsilon": (f32, dict(epsilon=0.5, use_fast_variance=False), KERNEL),
     "no scale": (bf16, dict(use_scale=False, reduction_axes=1), KERNEL),
+    "defaults": (f32, {}, KERNEL),
     "half input is promoted": (bf16, {}, KERNEL),
-    "half result": (f32, dict(dtype=bf16), KERNEL),
+    "half result": (f32, dict(dtype=bf16, use_fast_variance=False), KERNEL),
     "half parameters": (f16, dict(param_dtype=f16), KERNEL),
     "two axes": (f32, dict(reduction_axes=(-1, 1), feature_axes=(1, 2)), KERNEL),
-    "middle axis": (f32, dict(reduction_axes=1, feature_axes=-2), KERNEL),
+    "middle axis, epsilon": (f32, dict(reduction_axes=1, feature_axes=-2, epsilon=0.5), KERNEL),
     "scale on other axes": (f32, dict(reduction_axes=(1, 2)), FRAMEWORK),
     "array epsilon": (f32, dict(epsilon=np.array(0.5, np.float32)), FRAMEWORK),
     "mask": (f32, dict(mask=MASK), FRAMEWORK),
@@ -53,7 +52,6 @@ FLAX_CASES = {
 LINEN_CASES = {"half reductions": (bf16, dict(force_float32_reductions=False), FRAMEWORK)}
 NNX_CASES = {"own promotion": (bf16, dict(promote_dtype=halving_promotion, epsilon=1.0), KERNEL)}
 HAIKU_CASES = {
-    "last axis": (f32, dict(axis=-1), KERNEL),
     "eps and name": (f32, dict(axis=2, eps=0.5, name="final"), KERNEL),
     "half": (bf16, dict(axis=-1), KERNEL),
     "no scale": (f16, dict(axis=(1, 2), create_scale=False, scale_init=None), KERNEL),

@@ -49,7 +49,8 @@ class RoutedBlock(nn.Module):
 
 def routed_block_arguments():
     x = normal((2, 12, 16))
-    return jax.jit(RoutedBlock(False).init)(jax.random.key(0), x), x
+    shapes = jax.eval_shape(RoutedBlock(False).init, jax.random.key(0), x)
+    return jax.tree.map(lambda p: normal(p.shape, seed=p.size, std=0.5), shapes), x
 
 
 def test_a_flax_model_runs_the_main_kernels_both_ways():
@@ -78,7 +79,8 @@ def test_bfloat16_loss_curves_agree():
     starts = np.random.default_rng(0).integers(50, size=(40, 4, 1))
     batches = (starts + 3 * np.arange(config.length + 1)) % 50
     ids = batches[0, :, 1:]
-    params = jax.jit(decoder.Decoder(config, False).init)(jax.random.key(0), ids, ids)["params"]
+    shapes = jax.eval_shape(decoder.Decoder(config, False).init, jax.random.key(0), ids, ids)
+    params = models.random_arguments(shapes["params"])
     optimizer = optax.adam(5e-3)
 
     def curve(fused, params):
