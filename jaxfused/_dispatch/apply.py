@@ -5,17 +5,21 @@ import os
 
 import jax
 from jax import lax
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
-from jaxfused._dispatch import backends, compat, derivatives, lowering
+from jaxfused._dispatch import backends, compat, derivatives, lowering, primitive
 from jaxfused._dispatch.op import Op, Request
-from jaxfused._dispatch.primitive import bind, rowwise_p
 from jaxfused._kernels.call import Arrays
 
-ad.primitive_jvps[rowwise_p] = derivatives.jvp
-ad.primitive_transposes[rowwise_p] = derivatives.transpose
-mlir.register_lowering(rowwise_p, functools.partial(lowering.lower, cuda=False))
-mlir.register_lowering(rowwise_p, functools.partial(lowering.lower, cuda=True), platform="cuda")
+for twin in primitive.PRIMITIVES.values():
+    twin.multiple_results = True
+    twin.def_impl(primitive.evaluate)
+    twin.def_abstract_eval(primitive.abstract_eval)
+    batching.primitive_batchers[twin] = primitive.batch
+    ad.primitive_jvps[twin] = derivatives.jvp
+    ad.primitive_transposes[twin] = derivatives.transpose
+    mlir.register_lowering(twin, functools.partial(lowering.lower, cuda=False))
+    mlir.register_lowering(twin, functools.partial(lowering.lower, cuda=True), platform="cuda")
 
 
 def apply(op: Op, implementation: str | None, /, **operands: jax.Array | None) -> Arrays:
@@ -23,7 +27,7 @@ def apply(op: Op, implementation: str | None, /, **operands: jax.Array | None) -
     given = {name: array for name, array in operands.items() if array is not None}
     request = Request(op, tuple(given), backends.requested(implementation), _partition_switch())
     if request.partition:
-        compat.lower_with_devices(rowwise_p)
+        compat.lower_with_devices(primitive.PRIMITIVES[True])
     return _align_and_bind(request, *given.values())
 
 
@@ -45,4 +49,4 @@ def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
         missing = tuple(sorted(varying - compat.varying_axes(array)))
         return lax.pcast(array, missing, to="varying") if missing else array
 
-    return bind(request, [align(array) for array in arrays])
+    return primitive.bind(request, [align(array) for array in arrays])

@@ -1,6 +1,7 @@
 """Every use of a JAX internal, and every difference between JAX versions."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,9 +38,18 @@ def target_card(ctx: mlir.LoweringRuleContext) -> Card | None:
 
 
 @contextlib.contextmanager
-def target_as_default_device(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
-    """Pallas asks the default device which card to compile for, and that may be a CPU."""
-    with jax.default_device(_gpu(ctx) or jax.config.jax_default_device):  # type: ignore[attr-defined]
+def kernel_tracing(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
+    """The settings under which a kernel is traced and lowered."""
+    from jax._src import config
+
+    with (
+        # Pallas asks the default device which card to compile for, and that may be a CPU.
+        jax.default_device(_gpu(ctx) or config.default_device.value),
+        config._check_vma(False),
+        warnings.catch_warnings(),
+    ):
+        # JAX raises this while lowering, so only here can it be silenced for our kernels alone.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         yield
 
 

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxfused._dispatch.op import DifferentiableOp, Op, Request
-from jaxfused._dispatch.primitive import bind, rowwise_p
+from jaxfused._dispatch.primitive import bind, bind_flat
 from jaxfused._dispatch.reference import reference
 from jaxfused._kernels.call import Arrays
 
@@ -92,7 +92,7 @@ def jvp(primals: Values, tangents: Values, *, request: Request) -> tuple[Values,
     free, values, tangents = _perturbed(primals, tangents)
     op = request.op
     if not (free and isinstance(op, DifferentiableOp)):
-        results = rowwise_p.bind(*primals, request=request)
+        results = bind_flat(*primals, request=request)
         if not free:
             return results, [_zero(result) for result in results]
         in_jnp = _restricted(functools.partial(reference, request=request), primals, free)

@@ -1,7 +1,6 @@
 """The primitive's lowering rule. Only here are the platform and the sharding known."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,12 +111,5 @@ def _lower_kernel(ctx: Context, values: Sequence[Any], call: Call, name: str) ->
         return [results[name].reshape(type_.shape) for name, type_ in call.results.items()]
 
     x64 = call.needs_64_bit_offsets or any(a.dtype.itemsize == 8 for a in call.arrays.values())
-    with (
-        standard_promotion(),
-        jax.enable_x64(x64),
-        compat.target_as_default_device(ctx),
-        warnings.catch_warnings(),
-    ):
-        # JAX raises this while lowering, so only here can it be silenced for our kernels alone.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    with standard_promotion(), jax.enable_x64(x64), compat.kernel_tracing(ctx):
         return mlir.lower_fun(kernel)(ctx, *values)

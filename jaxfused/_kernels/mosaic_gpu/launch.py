@@ -11,14 +11,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.mosaic_gpu import tile as tiles
-from jaxfused._kernels.mosaic_gpu.tiling import Cluster, held_operands
+from jaxfused._kernels.mosaic_gpu.tiling import Cluster, buffer_of
+
+_IN_BOUNDS = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
 
 
 def launch(
     call: Call, operands: Arrays, body: Callable[..., None], cluster: Cluster, interpret: Any = None
 ) -> Arrays:
-    width, piece, held = call.width, cluster.piece, held_operands(call)
-    count, layout = tiles.chunk_count(cluster), tiles.chunk_layout(cluster)
+    width, piece, homes = call.width, cluster.piece, buffer_of(call)
     types = {
         name: jax.ShapeDtypeStruct(
             (cluster.parts if name in call.sums else call.rows, width), r.dtype
@@ -26,8 +27,9 @@ def launch(
         for name, r in call.results.items()
     }
 
-    def kernel(*refs: Any, shared: dict[str, Any], mailbox: Any, arrived: Any) -> None:
+    def kernel(*refs: Any, buffers: dict[str, Any], mailbox: Any, arrived: Any) -> None:
         arrays = dict(zip([*operands, *types], refs, strict=True))
+        shared = {name: buffers[home] for name, home in homes.items()}
         part = lax.axis_index("part")
         share = piece * lax.axis_index(tiles.BLOCK_AXIS) if cluster.blocks > 1 else jnp.int32(0)
         start = jnp.minimum(share, width - piece)
@@ -36,14 +38,12 @@ def launch(
             return arrays[name].at[row if arrays[name].shape[0] > 1 else 0, pl.ds(start, piece)]
 
         def take(row: Any) -> None:
-            for name in held:
-                in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
-                plgpu.copy_gmem_to_smem(
-                    piece_of(name, row), shared[name], arrived, oob_mode=in_bounds
-                )
+            for name in operands:
+                source, target = piece_of(name, row), shared[name].at[:piece]
+                plgpu.copy_gmem_to_smem(source, target, arrived, oob_mode=_IN_BOUNDS)
             plgpu.barrier_wait(arrived)
-            pieces = {name: piece_of(name, row) for name in arrays} | shared
-            tile = tiles.ClusterTile(call, cluster, pieces, mailbox, share - start)
+            results = {name: piece_of(name, row) for name in types}
+            tile = tiles.ClusterTile(call, cluster, shared, results, mailbox, share - start)
             body(tile)
             tile.finish()
 
@@ -51,25 +51,20 @@ def launch(
             return take(part)
 
         [summed] = call.sums
+        zeros = jnp.zeros(cluster.chunk, jnp.float32)
 
-        @pl.loop(0, count)
+        @pl.loop(0, cluster.chunks)
         def _(number: Any) -> None:
-            shared[summed][number] = plgpu.layout_cast(
-                jnp.zeros(cluster.chunk, jnp.float32), layout
-            )
+            columns = pl.ds(number * cluster.chunk, cluster.chunk)
+            shared[summed][columns] = plgpu.layout_cast(zeros, tiles.chunk_layout(call, cluster))
 
-        @pl.loop(0, lax.div(call.rows - part + cluster.parts - 1, cluster.parts))
-        def _(turn: Any) -> None:
-            take(part + turn * cluster.parts)
-            plgpu.commit_smem()  # Every thread is done with this row before the next one lands.
+        turns = lax.div(call.rows - part + cluster.parts - 1, cluster.parts)
+        pl.loop(0, turns)(lambda turn: take(part + turn * cluster.parts))
+        plgpu.copy_smem_to_gmem(shared[summed].at[:piece], piece_of(summed, part))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        @pl.loop(0, count)
-        def _(number: Any) -> None:
-            columns = pl.ds(tiles.chunk_start(cluster, number), cluster.chunk)
-            piece_of(summed, part)[columns] = plgpu.load(shared[summed].at[number], layout=layout)
-
-    shared = {name: plgpu.SMEM((piece,), operands[name].dtype) for name in held}
-    shared |= {name: plgpu.SMEM((count, cluster.chunk), jnp.float32) for name in call.sums}
+    length = cluster.chunks * cluster.chunk
+    buffers = {home: plgpu.SMEM((length,), call.arrays[home].dtype) for home in homes.values()}
     clustered = {"cluster": (cluster.blocks,), "cluster_names": (tiles.BLOCK_AXIS,)}
     outputs = plgpu.kernel(
         kernel,
@@ -78,9 +73,9 @@ def launch(
         grid=(cluster.parts,),
         grid_names=("part",),
         scratch_types={
-            "shared": shared,
+            "buffers": buffers,
             "mailbox": plgpu.SMEM((4,), jnp.float32),
-            "arrived": plgpu.Barrier(num_arrivals=len(held)),
+            "arrived": plgpu.Barrier(num_arrivals=len(operands)),
         },
         compiler_params=plgpu.CompilerParams(
             approx_math=tiles.exp_is_cheap(call), lowering_semantics=plgpu.LoweringSemantics.Lane

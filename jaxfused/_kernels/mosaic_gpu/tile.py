@@ -13,11 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import nvvm
 
 from jaxfused._kernels.call import Arrays, Call
-from jaxfused._kernels.mosaic_gpu.tiling import VECTOR, Cluster
+from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.tile import LOWEST, total
-from jaxfused._kernels.tiles.tiling import ceil_div
 
 BLOCK_AXIS = "block"
+
+Refs = dict[str, Any]
+Terms = Callable[["_Chunk"], Sequence[jax.Array]]
 
 
 # The hardware's cluster barrier. `plgpu.ClusterBarrier` does not make one block's writes to its
@@ -36,39 +38,38 @@ def exp_is_cheap(call: Call) -> bool:
     return call.main.dtype.itemsize == 2 or call.options.get("approximate", False)
 
 
-def chunk_layout(cluster: Cluster) -> Any:
-    return plgpu.Layout.WG_STRIDED((cluster.chunk,), vec_size=VECTOR)
-
-
-def chunk_count(cluster: Cluster) -> int:
-    return ceil_div(cluster.piece, cluster.chunk)
-
-
-def chunk_start(cluster: Cluster, number: Any) -> Any:
-    """The last chunk starts early enough to end with the piece, so no access needs a mask."""
-    least = min if isinstance(number, int) else jnp.minimum
-    return least(number * cluster.chunk, cluster.piece - cluster.chunk)
+def chunk_layout(call: Call, cluster: Cluster) -> Any:
+    return plgpu.Layout.WG_STRIDED((cluster.chunk,), vec_size=16 // call.main.dtype.itemsize)
 
 
 class _Chunk:
+    """Past the end of the piece, the last chunk holds whatever shared memory did."""
+
     def __init__(self, tile: "ClusterTile", number: Any) -> None:
-        self.tile, self.number, self._loaded = tile, number, {}  # type: ignore[var-annotated]
-        self.columns = pl.ds(chunk_start(tile.cluster, number), tile.cluster.chunk)
+        self._tile = tile
+        self.columns = pl.ds(number * tile.cluster.chunk, tile.cluster.chunk)
+        self._loaded: Arrays = {}
 
     def load(self, name: str, fill: Any = None) -> jax.Array:
         if name not in self._loaded:
-            ref, layout = self.tile.pieces[name].at[self.columns], chunk_layout(self.tile.cluster)
-            self._loaded[name] = plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+            values = plgpu.load(self._tile.shared[name].at[self.columns], layout=self._tile.layout)
+            self._loaded[name] = values.astype(jnp.float32)
         return self._loaded[name]
 
 
 class ClusterTile:
     def __init__(
-        self, call: Call, cluster: Cluster, pieces: dict[str, Any], mailbox: Any, repeated: Any
+        self, call: Call, cluster: Cluster, shared: Refs, results: Refs, mailbox: Any, repeated: Any
     ) -> None:
-        """`pieces` has this block's columns of each array. The block before has `repeated` too."""
+        """`shared` and `results` hold this block's piece, in shared and in global memory.
+
+        The first `repeated` columns of the piece are also the last of the block before.
+        """
         self.call, self.cluster, self.width = call, cluster, call.width
-        self.pieces, self._mailbox, self._repeated = pieces, mailbox, repeated
+        self.shared, self.layout = shared, chunk_layout(call, cluster)
+        self._results, self._mailbox, self._repeated = results, mailbox, repeated
+        self._last = cluster.chunks - 1
+        self._tail = cluster.piece - self._last * cluster.chunk
 
     def has(self, name: str) -> bool:
         return name in self.call.arrays
@@ -76,23 +77,21 @@ class ClusterTile:
     def exp(self, x: jax.Array, cheap: bool) -> jax.Array:
         return jnp.exp2(x * math.log2(math.e)) if exp_is_cheap(self.call) else jnp.exp(x)
 
-    def _piece_sums(self, terms: Callable[[_Chunk], Sequence[jax.Array]]) -> list[jax.Array]:
-        """Sums in which a column that two chunks or two blocks cover counts once."""
-        cluster, last = self.cluster, chunk_count(self.cluster) - 1
-        lanes = plgpu.broadcasted_iota(jnp.int32, (cluster.chunk,), 0, layout=chunk_layout(cluster))
+    def _fold(self, combine: Any, terms: Terms, neutral: float) -> list[jax.Array]:
+        """Combine each term's chunks lane by lane, over the columns that are this block's own."""
+        lanes = plgpu.broadcasted_iota(jnp.int32, (self.cluster.chunk,), 0, layout=self.layout)
 
-        def from_lane(first: Any, number: int) -> list[jax.Array]:
-            return [jnp.where(lanes >= first, term, 0.0) for term in terms(_Chunk(self, number))]
+        def masked(number: int, own: jax.Array) -> list[jax.Array]:
+            return [jnp.where(own, term, neutral) for term in terms(_Chunk(self, number))]
 
-        def add(number: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            return list(map(jnp.add, sums, terms(_Chunk(self, number))))
+        def step(number: Any, state: list[jax.Array]) -> list[jax.Array]:
+            return list(map(combine, state, terms(_Chunk(self, number))))
 
-        sums = from_lane(self._repeated, 0)
-        if last > 1:
-            sums = lax.fori_loop(1, last, add, sums)
-        if last:
-            sums = list(map(jnp.add, sums, from_lane(-cluster.piece % cluster.chunk, last)))
-        return [values.sum() for values in sums]
+        state = lax.fori_loop(1, self._last, step, masked(0, lanes >= self._repeated))
+        return list(map(combine, state, masked(self._last, lanes < self._tail)))
+
+    def _piece_sums(self, terms: Terms) -> list[jax.Array]:
+        return [lanes.sum() for lanes in self._fold(jnp.add, terms, 0.0)]
 
     def _exchange(self, statistics: Sequence[jax.Array]) -> list[Sequence[jax.Array]]:
         """For each statistic, every block's value, in the same order in all blocks."""
@@ -111,18 +110,16 @@ class ClusterTile:
         return gathered
 
     def finish(self) -> None:
-        """No block may exit, or reuse its mailbox, while a peer can still read it."""
+        """Wait until neither the copy engine nor a peer can still read this block's memory."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self.cluster.blocks > 1:
             _wait()
 
-    def sums(self, terms: Callable[[_Chunk], Sequence[jax.Array]]) -> list[jax.Array]:
+    def sums(self, terms: Terms) -> list[jax.Array]:
         return [total(values) for values in self._exchange(self._piece_sums(terms))]
 
     def exp_sums(self, logits: Callable[[_Chunk], jax.Array], *, cheap: bool) -> list[jax.Array]:
-        def raise_peaks(number: Any, peaks: jax.Array) -> jax.Array:
-            return jnp.maximum(peaks, logits(_Chunk(self, number)))
-
-        peaks = lax.fori_loop(1, chunk_count(self.cluster), raise_peaks, logits(_Chunk(self, 0)))
+        [peaks] = self._fold(jnp.maximum, lambda chunk: [logits(chunk)], LOWEST)
         own = jnp.maximum(peaks.max(), LOWEST)
         [mass] = self._piece_sums(lambda chunk: [self.exp(logits(chunk) - own, cheap)])
         owns, masses = self._exchange([own, mass])
@@ -131,14 +128,23 @@ class ClusterTile:
         return [peak, total(rescaled)]
 
     def store(self, results: Callable[[_Chunk], Arrays]) -> None:
-        """A column that two chunks or two blocks cover is stored twice, with the same value."""
+        """Results leave through the copy engine, since Mosaic's own stores may not vectorise.
 
-        @pl.loop(0, chunk_count(self.cluster))
-        def _(number: Any) -> None:
+        A column that two blocks hold is stored twice, with the same value.
+        """
+
+        def store_chunk(number: Any, length: int) -> None:
             chunk = _Chunk(self, number)
-            for name, values in results(chunk).items():
-                if name in self.call.sums:
-                    own_slot = self.pieces[name].at[number]
-                    own_slot[...] = plgpu.load(own_slot, layout=chunk_layout(self.cluster)) + values
-                elif self.has(name):
-                    self.pieces[name][chunk.columns] = values.astype(self.call.results[name].dtype)
+            named = {name: values for name, values in results(chunk).items() if self.has(name)}
+            for name, values in named.items():
+                values = values + chunk.load(name) if name in self.call.sums else values
+                self.shared[name][chunk.columns] = values.astype(self.shared[name].dtype)
+            plgpu.commit_smem()
+            columns = pl.ds(number * self.cluster.chunk, length)
+            for name in named.keys() - self.call.sums:
+                plgpu.copy_smem_to_gmem(
+                    self.shared[name].at[columns], self._results[name].at[columns]
+                )
+
+        pl.loop(0, self._last)(lambda number: store_chunk(number, self.cluster.chunk))
+        store_chunk(self._last, self._tail)

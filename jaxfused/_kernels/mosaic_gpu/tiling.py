@@ -18,15 +18,20 @@ class Cluster:
     chunk: int  # Columns in registers at once, over a block's 128 threads.
     parts: int  # Clusters in the grid. With fewer than there are rows, each takes several.
 
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.piece, self.chunk)
+
+
+def buffer_of(call: Call) -> dict[str, str]:
+    """Whose shared memory each array uses. A result overwrites the main operand where it can."""
+    main = next(iter(call.operands))
+    reuses = {name for name, array in call.results.items() if array.dtype == call.main.dtype}
+    return {name: main if name in reuses - set(call.sums) else name for name in call.arrays}
+
 
 def column_bytes(call: Call) -> int:
-    """Shared memory for one column: its share of the operands, and of a sum over rows."""
-    held = sum(call.operands[name].dtype.itemsize for name in held_operands(call))
-    return held + 4 * len(call.sums)
-
-
-def held_operands(call: Call) -> list[str]:
-    return [name for name in call.operands if name != "scale"]
+    return sum(call.arrays[name].dtype.itemsize for name in set(buffer_of(call).values()))
 
 
 def piece_of(width: int, blocks: int) -> int:

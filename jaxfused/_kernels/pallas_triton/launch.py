@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.tiles.machine import Kernel, Mask
+from jaxfused._kernels.tiles.machine import EVICT, Kernel, Mask
 
 
 class PallasMachine:
@@ -21,10 +21,17 @@ class PallasMachine:
     def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
         ref = self.refs[name]
         other = None if mask is None else jnp.full(offsets.shape, fill, ref.dtype)
-        return plt.load(ref.at[offsets], mask=_spread(mask, offsets), other=other)
+        return plt.load(
+            ref.at[offsets], mask=_spread(mask, offsets), other=other, eviction_policy=EVICT[0]
+        )
 
     def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None:
-        plt.store(self.refs[name].at[offsets], values, mask=_spread(mask, offsets))
+        plt.store(
+            self.refs[name].at[offsets],
+            values,
+            mask=_spread(mask, offsets),
+            eviction_policy=EVICT[1],
+        )
 
     def barrier(self) -> None:
         plt.debug_barrier()

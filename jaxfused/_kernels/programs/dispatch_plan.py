@@ -1,8 +1,11 @@
-"""A stable counting sort by expert, in three launches and without atomics.
+"""A stable counting sort by expert, without atomics.
 
-Entries are cut into blocks. Padding counts as one more expert, the last.
+Entries are cut into blocks, and padding counts as one more expert, the last. An entry's place is
+the sum of three counts: the entries of lower experts, those of its own expert in earlier blocks,
+and those ahead of it in its block. One launch counts within blocks, two scan, and one adds up.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,116 +15,111 @@ from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
 from jaxfused._kernels.tiles.rows import iota
+from jaxfused._kernels.tiles.tile import row_sum
 from jaxfused._kernels.tiles.tiling import ceil_div, next_power_of_two
 
-# Counting compares each entry with every expert, and placing with every entry of its block.
-_BLOCK = 256
+_BLOCK = 128  # One entry a thread. Each is compared with all the others.
 _COMPARED_AT_ONCE = 32
 _SCANNED_AT_ONCE = 1024
 
 
-def table_size(call: Call) -> int:
-    """How many counters the sort needs."""
+def counters(call: Call) -> int:
+    """The size of the sort's table: one counter for each expert in each block."""
     return call.rows * ceil_div(call.width_of("indices"), _BLOCK) * (call.options["experts"] + 1)
 
 
 def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     sort = _Sort(call.width_of("indices"), call.options["experts"])
-    table = jax.ShapeDtypeStruct((table_size(call),), jnp.int32)
-    sizes = {"group_sizes": call.results["group_sizes"]}
-    orders = {name: call.results[name] for name in ("order", "inverse_order")}
-    by_block, by_expert = call.rows * sort.blocks, call.rows * (sort.experts + 1)
+    sorts, bins = call.rows, sort.experts + 1
 
-    name = "jaxfused_dispatch_plan"
-    counts = launch(Kernel(f"{name}_count", sort.count, by_block, 4, {"lower": table}), operands)
-    starts = launch(
-        Kernel(f"{name}_scan", sort.scan, by_expert, 4, {"starts": table} | sizes), counts
-    )
-    placed = launch(Kernel(name, sort.place, by_block, 4, orders), operands | starts)
-    return starts | placed
+    def step(suffix: str, body: Any, programs: int, arrays: Arrays, **sizes: int) -> Arrays:
+        types = {name: jax.ShapeDtypeStruct((size,), jnp.int32) for name, size in sizes.items()}
+        return launch(Kernel(f"jaxfused_dispatch_plan{suffix}", body, programs, 4, types), arrays)
+
+    def scan(values: jax.Array, count: int, length: int) -> tuple[jax.Array, jax.Array]:
+        body = functools.partial(_scan, length)
+        results = step("_scan", body, count, {"values": values}, sums=values.size, totals=count)
+        return results["sums"], results["totals"]
+
+    entries, programs = sorts * sort.entries, sorts * sort.blocks
+    counted = step("_count", sort.count, programs, operands, ahead=entries, table=counters(call))
+    earlier, sizes = scan(counted["table"], sorts * bins, sort.blocks)
+    lower, _ = scan(sizes, sorts, bins)
+    counts = {"ahead": counted["ahead"], "earlier": earlier, "lower": lower, "sizes": sizes}
+    results = {name: result.size for name, result in call.results.items()}
+    return step("", sort.place, programs, operands | counts, **results)
 
 
-def _column(count: int) -> jax.Array:
-    return iota(count).reshape(count, 1)
+def _scan(length: int, machine: Machine) -> None:
+    """The exclusive running `sums` of one run of `values`, and its total."""
+    run, count = machine.program(), min(_SCANNED_AT_ONCE, next_power_of_two(length))
+
+    def step(number: Any, before: jax.Array) -> jax.Array:
+        lanes = number * count + iota(count)
+        values = machine.load("values", run * length + lanes, lanes < length, 0)
+        sums = before + jnp.cumsum(values, 1, dtype=jnp.int32) - values
+        machine.store("sums", run * length + lanes, sums, lanes < length)
+        return before + row_sum(values)
+
+    total = loop(ceil_div(length, count), step, jnp.zeros((1, 1), jnp.int32))
+    machine.store("totals", jnp.full((1, 1), run), total, None)
 
 
 class _Sort:
-    """Tables hold, for each sort and each expert, one counter a block."""
-
     def __init__(self, entries: int, experts: int) -> None:
-        self.entries, self.experts = entries, experts
-        self.block = min(_BLOCK, next_power_of_two(entries))
-        self.blocks = ceil_div(entries, self.block)
+        self.entries, self.experts, self.blocks = entries, experts, ceil_div(entries, _BLOCK)
 
-    def _cell(self, sort: Any, expert: Any, block: Any) -> jax.Array:
-        return (sort * (self.experts + 1) + expert) * self.blocks + block
+    def _bin(self, sort: Any, expert: jax.Array) -> jax.Array:
+        return sort * (self.experts + 1) + expert
 
     def _experts_at(self, machine: Machine, sort: Any, entry: jax.Array) -> jax.Array:
-        """Past the last entry, a number above every expert and the padding."""
-        exists = entry < self.entries
-        expert = machine.load("indices", sort * self.entries + entry, exists, 0)
-        expert = jnp.where((expert >= 0) & (expert < self.experts), expert, self.experts)
-        return jnp.where(exists, expert, self.experts + 1)
+        exists = entry < self.entries if self.entries % _BLOCK else None
+        expert = machine.load("indices", sort * self.entries + entry, exists, self.experts)
+        # Seen as unsigned, a negative index is too large as well.
+        return jnp.minimum(expert.astype(jnp.uint32), self.experts).astype(jnp.int32)
 
     def count(self, machine: Machine) -> None:
-        """`lower`: how many entries of a block have an expert below this one."""
         sort, block = divide(machine.program(), self.blocks)
-        experts = self._experts_at(machine, sort, block * self.block + _column(self.block))
-        count = min(next_power_of_two(self.experts + 1), _COMPARED_AT_ONCE)
 
-        def step(number: Any, _: None) -> None:
-            expert = number * count + iota(count)
-            lower = (experts < expert).sum(0, keepdims=True, dtype=jnp.int32)
-            machine.store("lower", self._cell(sort, expert, block), lower, expert <= self.experts)
+        def clear(number: Any, _: None) -> None:
+            expert = number * _BLOCK + iota(_BLOCK)
+            cells = self._bin(sort, expert) * self.blocks + block
+            machine.store("table", cells, jnp.zeros_like(cells), expert <= self.experts)
 
-        loop(ceil_div(self.experts + 1, count), step, None)
+        loop(ceil_div(self.experts + 1, _BLOCK), clear, None)
+        entry = block * _BLOCK + iota(_BLOCK)
+        expert = self._experts_at(machine, sort, entry)
 
-    def scan(self, machine: Machine) -> None:
-        """`starts`: where a block's entries for one expert begin in the order."""
-        sort, expert = divide(machine.program(), self.experts + 1)
-        count = min(_SCANNED_AT_ONCE, next_power_of_two(self.blocks))
-        steps = ceil_div(self.blocks, count)
+        def compare(number: Any, tally: jax.Array) -> jax.Array:
+            first = block * _BLOCK + number * _COMPARED_AT_ONCE
+            other = first + iota(_COMPARED_AT_ONCE).reshape(-1, 1)
+            # One sum counts the expert's entries in its high half, and those ahead in its low.
+            weight = jnp.where(other < entry, 2**16 + 1, 2**16).astype(jnp.int32)
+            same = self._experts_at(machine, sort, other) == expert
+            return tally + jnp.where(same, weight, 0).sum(0, keepdims=True, dtype=jnp.int32)
 
-        def counters(number: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-            """Some blocks, their entries below this expert, and their entries for it."""
-            block = number * count + iota(count)
-            exists, cell = block < self.blocks, self._cell(sort, expert, block)
-            lower = machine.load("lower", cell, exists, 0)
-            # For the padding there is no next row. Only the last block is short, and nothing
-            # starts after that one.
-            upto = machine.load(
-                "lower", cell + self.blocks, exists & (expert < self.experts), self.block
-            )
-            return block, lower, jnp.where(exists, upto - lower, 0)
-
-        def total(values: jax.Array) -> jax.Array:
-            return values.sum(-1, keepdims=True, dtype=jnp.int32)
-
-        def advance(number: Any, start: jax.Array) -> jax.Array:
-            block, _, own = counters(number)
-            starts = start + jnp.cumsum(own, 1, dtype=jnp.int32) - own
-            machine.store("starts", self._cell(sort, expert, block), starts, block < self.blocks)
-            return start + total(own)
-
-        zero = jnp.zeros((1, 1), jnp.int32)
-        first = loop(steps, lambda number, first: first + total(counters(number)[1]), zero)
-        size = loop(steps, advance, first) - first
-        machine.store(
-            "group_sizes", zero + sort * self.experts + expert, size, zero + expert < self.experts
-        )
+        tally = loop(_BLOCK // _COMPARED_AT_ONCE, compare, jnp.zeros_like(entry))
+        machine.store("ahead", sort * self.entries + entry, tally & 0xFFFF, entry < self.entries)
+        machine.barrier()
+        is_first = tally & 0xFFFF == 0
+        machine.store("table", self._bin(sort, expert) * self.blocks + block, tally >> 16, is_first)
 
     def place(self, machine: Machine) -> None:
         sort, block = divide(machine.program(), self.blocks)
-        entry = block * self.block + iota(self.block)
-        exists, expert = entry < self.entries, self._experts_at(machine, sort, entry)
-        count = min(self.block, _COMPARED_AT_ONCE)
+        entry = block * _BLOCK + iota(_BLOCK)
+        exists, first = entry < self.entries, sort * self.entries
+        bin_ = self._bin(sort, self._experts_at(machine, sort, entry))
+        place = (
+            machine.load("lower", bin_, None, 0)
+            + machine.load("earlier", bin_ * self.blocks + block, None, 0)
+            + machine.load("ahead", first + entry, exists, 0)
+        )
+        machine.store("inverse_order", first + entry, place, exists)
+        machine.store("order", first + place, entry, exists)
 
-        def step(number: Any, ahead: jax.Array) -> jax.Array:
-            other = block * self.block + number * count + _column(count)
-            same = self._experts_at(machine, sort, other) == expert
-            return ahead + (same & (other < entry)).sum(0, keepdims=True, dtype=jnp.int32)
+        def copy_sizes(number: Any, _: None) -> None:
+            expert = number * self.blocks * _BLOCK + entry
+            sizes = machine.load("sizes", self._bin(sort, expert), expert < self.experts, 0)
+            machine.store("group_sizes", sort * self.experts + expert, sizes, expert < self.experts)
 
-        ahead = loop(self.block // count, step, jnp.zeros_like(entry))
-        place = machine.load("starts", self._cell(sort, expert, block), exists, 0) + ahead
-        machine.store("inverse_order", sort * self.entries + entry, place, exists)
-        machine.store("order", sort * self.entries + place, entry, exists)
+        loop(ceil_div(self.experts, self.blocks * _BLOCK), copy_sizes, None)

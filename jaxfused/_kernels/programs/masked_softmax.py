@@ -1,5 +1,7 @@
 """Attention's softmax. Entries outside a row's window are written, but never read."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,23 +17,18 @@ from jaxfused._kernels.tiles.tile import Tile
 class _Attention:
     """The logits of a tile, built from whichever operands the call has."""
 
-    def __init__(
-        self, tile: Tile, factor: float, softcap: float | None, window: Any, **_: Any
-    ) -> None:
-        self.tile, self.softcap = tile, softcap
+    def __init__(self, tile: Tile, first: Any, last: Any, factor: float, softcap: Any) -> None:
+        self.tile, self.first, self.last, self.softcap = tile, first, last, softcap
         self.scale: Any = tile.load("scale") if tile.has("scale") else factor
-        left, right = window
-        self.first = None if left is None else self._query() - left
-        self.last = None if right is None else self._query() + right
-
-    def _query(self) -> jax.Array:
-        query = self.tile.rows.position(-2)
-        return query + self.tile.load("first_row") if self.tile.has("first_row") else query
+        # Each pass asks for these again, and tracing them once keeps compiling quick.
+        self.visible = functools.cache(self._visible)
+        self.capped = functools.cache(self._capped)
+        self.logits = functools.cache(self._logits)
 
     def load(self, chunk: Chunk, name: str) -> jax.Array:
         return chunk.load(name, needed=chunk.covering(self.first, self.last))
 
-    def shown(self, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
+    def _visible(self, chunk: Chunk) -> Mask:
         visible: Mask = chunk.inside
         if self.first is not None:
             visible = both(visible, chunk.columns >= self.first)
@@ -41,12 +38,16 @@ class _Attention:
             visible = both(visible, self.load(chunk, "mask") != 0)
         if self.tile.has("bias"):
             visible = both(visible, self.load(chunk, "bias") != -jnp.inf)
+        return visible
+
+    def shown(self, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
+        visible = self.visible(chunk)
         return values if visible is None else jnp.where(visible, values, fill)
 
-    def capped(self, chunk: Chunk) -> tuple[jax.Array, Any]:
-        return capped(self.tile, self.load(chunk, "x") * self.scale, self.softcap)
+    def _capped(self, chunk: Chunk) -> tuple[jax.Array, Any]:
+        return capped(self.tile, self.load(chunk, "x"), self.softcap, self.scale)
 
-    def logits(self, chunk: Chunk) -> jax.Array:
+    def _logits(self, chunk: Chunk) -> jax.Array:
         logits, _ = self.capped(chunk)
         if self.tile.has("bias"):
             logits += self.load(chunk, "bias")
@@ -62,21 +63,39 @@ class _Attention:
         share = 1 / (keys * total + sunk)
         return keys * share, jnp.where(sunk == 0, 0, sunk * share)
 
-    def probabilities(self, chunk: Chunk, peak: jax.Array, share: jax.Array) -> jax.Array:
-        return self.shown(chunk, self.tile.exp(self.logits(chunk) - peak, False) * share, 0)
+    def masses(self, chunk: Chunk, peak: jax.Array) -> jax.Array:
+        return self.tile.exp(self.logits(chunk) - peak, cheap=False)
 
 
-def forward(tile: Tile, **options: Any) -> None:
-    attention = _Attention(tile, **options)
+def _in_window(
+    body: Callable[[Tile, _Attention], None], tile: Tile, factor: float, softcap: Any, window: Any
+) -> None:
+    first = last = None
+    if window != (None, None):
+        query = tile.rows.position(-2) + (tile.load("first_row") if tile.has("first_row") else 0)
+        query += jnp.zeros((1, 1), jnp.int32)
+        first = None if window[0] is None else query - window[0]
+        last = None if window[1] is None else query + window[1]
+    tile.within(
+        first, last, lambda band: body(band, _Attention(band, first, last, factor, softcap))
+    )
+
+
+def forward(tile: Tile, dtype: Any, **options: Any) -> None:
+    _in_window(_forward, tile, **options)
+
+
+def backward(tile: Tile, dtype: Any, dbias: Any, per_row: Any, **options: Any) -> None:
+    _in_window(_backward_from_output if tile.has("y") else _backward_from_logits, tile, **options)
+
+
+def _forward(tile: Tile, attention: _Attention) -> None:
     peak, total = tile.exp_sums(attention.logits, cheap=False)
     share, sunk = attention.shares(peak, total)
-    tile.store(lambda chunk: {"y": attention.probabilities(chunk, peak, share)})
+    tile.store(
+        lambda chunk: {"y": attention.shown(chunk, attention.masses(chunk, peak) * share, 0)}
+    )
     tile.store_per_row(sunk=sunk)
-
-
-def backward(tile: Tile, **options: Any) -> None:
-    attention = _Attention(tile, **options)
-    (_backward_from_output if tile.has("y") else _backward_from_logits)(tile, attention)
 
 
 def _used(p: jax.Array, values: jax.Array) -> jax.Array:
@@ -116,10 +135,11 @@ def _backward_from_logits(tile: Tile, attention: _Attention) -> None:
     mean, *moments = (jnp.where(total == 0, 0, value * share) for value in sums)
 
     def results(chunk: Chunk) -> Arrays:
-        p = attention.probabilities(chunk, peak, share)
-        dlogits = p * (attention.load(chunk, "dy") - mean)
-        dx = dlogits * attention.capped(chunk)[1] * attention.scale
-        return {"dx": _used(p, dx), "dbias": _used(p, dlogits)}
+        mass = attention.masses(chunk, peak)
+        dlogits = _used(mass, mass * share * (attention.load(chunk, "dy") - mean))
+        slope = attention.capped(chunk)[1]
+        dx = dlogits * slope * attention.scale
+        return {"dx": dx if attention.softcap is None else _used(mass, dx), "dbias": dlogits}
 
     tile.store(results)
     tile.store_per_row(dsinks=-sunk * mean)

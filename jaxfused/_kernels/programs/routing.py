@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.programs.selection import best_columns, ranks, slots
 from jaxfused._kernels.router import Router, competing
+from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import both, loop
 from jaxfused._kernels.tiles.rows import Chunk, below, iota
 from jaxfused._kernels.tiles.tile import Tile, row_sum
@@ -43,7 +44,7 @@ def _in_best_groups(tile: Tile, router: Router, row: Any) -> tuple[list[Chunk], 
     if size == shape[2]:
         chunk = Chunk(tile.rows, lanes, below(lanes, tile.width, lanes.size))
     else:
-        group, member = lanes // shape[2], lanes % shape[2]
+        group, member = divide(lanes, shape[2])
         inside = (group < router.groups) & (member < size)
         # Padding gets the highest column, to lose every tie.
         chunk = Chunk(tile.rows, jnp.where(inside, group * size + member, 2**16 - 1), inside)

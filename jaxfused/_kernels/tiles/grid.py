@@ -1,7 +1,8 @@
 """Launches a row kernel over all the rows of a call."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,11 +10,11 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.tiles.layout import Layout, divide
-from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
-from jaxfused._kernels.tiles.rows import Rows, is_full_size
+from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, both, loop
+from jaxfused._kernels.tiles.rows import Rows, iota, is_full_size
 from jaxfused._kernels.tiles.split import MOST_STATISTICS, STATISTICS, FinishingTile, MeasuringTile
 from jaxfused._kernels.tiles.tile import Tile
-from jaxfused._kernels.tiles.tiling import Tiling, ceil_div
+from jaxfused._kernels.tiles.tiling import Tiling, ceil_div, next_power_of_two
 
 Body = Callable[[Tile], None]
 
@@ -66,7 +67,28 @@ class _Grid:
 
     def one_tile(self, machine: Machine) -> None:
         span, block, apart = self._place(machine, self.blocks)
-        self.body(self._tile(machine, span, block, self.blocks, apart))
+        tile = self._tile(machine, span, block, self.blocks, apart)
+        with self._warming(machine, block + self.tiling.ahead, apart):
+            self.body(tile)
+
+    @contextlib.contextmanager
+    def _warming(self, machine: Machine, block: Any, apart: Any) -> Iterator[None]:
+        """Meanwhile, bring a later tile into the L2 cache by loading one element a sector."""
+        call, count, samples = self.call, self.tiling.rows, []
+        for name, array in call.operands.items():
+            sector = self.tiling.grain // array.dtype.itemsize
+            down, across = (min(sector, count), 1) if call.strided else (1, sector)
+            if self.tiling.ahead and array.size == call.rows * call.width:
+                rows = Rows(machine, self.layout, count // down, block * count, 2**62, apart, down)
+                columns = iota(next_power_of_two(ceil_div(call.width, across))) * across
+                samples.append(rows.load(name, columns, columns < call.width))
+        yield
+        # A store that never happens, though the compiler cannot know, keeps those loads.
+        name, result = next(item for item in call.results.items() if item[0] not in call.sums)
+        for sample in samples:
+            never = (machine.program() >= self.count(self.blocks)) & (sample == 1)
+            offsets = jnp.zeros(sample.shape, jnp.int32)
+            machine.store(name, offsets, offsets.astype(result.dtype), never)
 
     def run(self, name: str, launch: Launch, operands: Arrays) -> Arrays:
         call, warps, parts = self.call, self.tiling.warps, self.tiling.parts
@@ -108,7 +130,8 @@ class _Grid:
             tile, ahead = tile_at(turn), fetch(turn + 1)
             for chunk, loaded in zip(tile.chunks, fetched, strict=True):
                 chunk.loaded.update(loaded)
-            self.body(tile)
+            with self._warming(machine, (turn + tiling.ahead) * tiling.parts + part, apart):
+                self.body(tile)
             return list(map(jnp.add, sums, tile.accumulated[summed])), ahead
 
         zeros = [jnp.zeros((tiling.rows, tiling.chunk), jnp.float32)] * tiling.chunks

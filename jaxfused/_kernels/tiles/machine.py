@@ -12,6 +12,7 @@ from jaxfused._kernels.call import Arrays, Types
 
 Mask = jax.Array | None  # None selects everything, and costs nothing.
 
+EVICT: list = [None, None]
 FAST_EXP2 = "ex2.approx.ftz.f32"
 FAST_RECIPROCAL = "rcp.approx.ftz.f32"
 

@@ -30,12 +30,19 @@ class Rows:
     """`count` rows of a layout. Values have shape `(count, columns)`, or broadcast to it."""
 
     def __init__(
-        self, machine: Machine, layout: Layout, count: int, first: Any, reach: int, apart: Any = 0
+        self,
+        machine: Machine,
+        layout: Layout,
+        count: int,
+        first: Any,
+        reach: int,
+        apart: Any = 0,
+        step: int = 1,
     ) -> None:
         """Rows from `first` on in `layout.along`. No block goes further than `reach`."""
         self.machine, self.layout, self.call, self.count = machine, layout, layout.call, count
         self._offset_type = jnp.int64 if self.call.needs_64_bit_offsets else jnp.int32
-        self._along = first + lax.broadcasted_iota(self._offset_type, (count, 1), 0)
+        self._along = first + lax.broadcasted_iota(self._offset_type, (count, 1), 0) * step
         self._apart = apart
         self.exist = below(self._along, layout.count(layout.along), reach)
 

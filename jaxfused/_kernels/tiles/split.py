@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.tiles.machine import both
 from jaxfused._kernels.tiles.rows import Chunk, Rows, below, iota
-from jaxfused._kernels.tiles.tile import LOWEST, Terms, Tile, Values, no_terms, row_sum
+from jaxfused._kernels.tiles.tile import LOWEST, Terms, Tile, Values, no_terms
 from jaxfused._kernels.tiles.tiling import Tiling, next_power_of_two
 
 STATISTICS = "statistics"
@@ -58,8 +58,16 @@ class FinishingTile(_SharedTile):
         mask = both(below(spans, count, spans.size), self.rows.exist)
         return self.rows.machine.load(STATISTICS, self._next_slot(spans), mask, fill)
 
+    def _per_row(self, reduction: Any, spans: jax.Array) -> jax.Array:
+        # Through a scalar, or Triton lays the whole tile out like this small array.
+        return (
+            reduction(spans).reshape(1, 1)
+            if self.rows.count == 1
+            else reduction(spans, -1, keepdims=True)
+        )
+
     def sums(self, terms: Terms) -> Values:
-        return [row_sum(self._collect()) for _ in range(self._count(terms))]
+        return [self._per_row(jnp.sum, self._collect()) for _ in range(self._count(terms))]
 
     def exp_sums(
         self, logits: Any, weights: Terms = no_terms, plain: Terms = no_terms, *, cheap: bool
@@ -67,5 +75,6 @@ class FinishingTile(_SharedTile):
         scaled = 1 + self._count(weights)
         spans = [self._collect(LOWEST)]
         spans += [self._collect() for _ in range(scaled + self._count(plain))]
-        peak = spans[0].max(-1, keepdims=True)
-        return [peak, *map(row_sum, self._rescaled(spans, scaled, peak, cheap))]
+        peak = self._per_row(jnp.max, spans[0])
+        sums = self._rescaled(spans, scaled, peak, cheap)
+        return [peak, *(self._per_row(jnp.sum, values) for values in sums)]

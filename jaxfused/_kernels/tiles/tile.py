@@ -4,6 +4,7 @@ A kernel describes each pass as a function of a `Chunk`. The same description ru
 held in registers, streamed through them in steps, or split between programs.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxfused._kernels.tiles.machine import FAST_EXP2, Mask, both, loop
+from jaxfused._kernels.tiles.machine import EVICT, FAST_EXP2, Mask, both, loop
 from jaxfused._kernels.tiles.rows import (
     VECTOR,
     Chunk,
@@ -51,11 +53,13 @@ def _totals(groups: Any) -> list[jax.Array]:
 class Tile:
     """The columns that one program covers in `rows`: all of them, or span number `span`."""
 
-    def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0) -> None:
+    def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0, first: Any = None) -> None:
         self.rows, self.tiling, self.width = rows, tiling, rows.call.width
         self.call, self.has, self.load = rows.call, rows.has, rows.load
-        self._first = span * tiling.span
+        self._first = span * tiling.span if first is None else first
+        self._overhang = 0 if first is None else self.width
         self._leads: Mask = None if tiling.spans == 1 else jnp.full((1, 1), span) == 0
+        EVICT[:] = ["evict_last" if tiling.evict == 2 else None, None]
         self._skip, self._edges = None, []
         if tiling.realigned:
             self._realign()
@@ -79,7 +83,11 @@ class Tile:
             lanes = (
                 self._first + (step * tiling.chunks + number) * tiling.chunk + iota(tiling.chunk)
             )
-            reach = tiling.spans * tiling.span - (tiling.chunks - 1 - number) * tiling.chunk
+            reach = (
+                self._overhang
+                + tiling.spans * tiling.span
+                - (tiling.chunks - 1 - number) * tiling.chunk
+            )
             if self._skip is None:
                 inside = below(lanes, self.width, reach)
             else:
@@ -123,6 +131,8 @@ class Tile:
         The sums of the `plain` terms follow, taken in the same pass.
         """
 
+        logits = functools.cache(logits)
+
         def under(peak: jax.Array, chunks: list[Chunk]) -> list[jax.Array]:
             def terms(chunk: Chunk) -> Values:
                 mass = self.exp(logits(chunk) - peak, cheap)
@@ -136,7 +146,8 @@ class Tile:
 
         def row_peak(*parts: jax.Array) -> jax.Array:
             peaks = (part.max(-1, keepdims=True) for part in parts)
-            return functools.reduce(jnp.maximum, peaks, jnp.float32(LOWEST))
+            peak = functools.reduce(jnp.maximum, peaks)
+            return jnp.where(peak > LOWEST, peak, LOWEST)
 
         def step(number: Any, lanes: Values) -> Values:
             """Online softmax: each lane rescales its sums when its own peak rises."""
@@ -187,15 +198,50 @@ class Tile:
 
         if not self._held:
             last = self.tiling.steps - 1
+            if self.tiling.evict:
+                EVICT[:] = ["evict_first", "evict_first"]
             # Backwards, to begin with the columns that are still in the L2 cache.
             loop(last + 1, lambda number, _: store(self._step(last - number)), None)
         store(self.chunks)
+        EVICT[:] = [None, None]
 
     def store_per_row(self, **results: jax.Array) -> None:
         """Store one value a row in those `results` that the call has."""
         for name, values in results.items():
             if self.has(name):
                 self.rows.store(name, values, mask=self._leads)
+
+    def within(self, first: Any, last: Any, body: Callable[["Tile"], None]) -> None:
+        """Run `body` on a tile that covers columns `first` to `last`, and store 0 elsewhere.
+
+        Of the sizes in `tiling.bands`, that tile has the smallest that is enough.
+        """
+        tiling = self.tiling
+        if not tiling.bands:
+            return body(self)
+        moves = first is not None and not self.rows.layout.accumulates
+        start = round_up(jnp.maximum(first, 0).sum() - 15, 16) if moves else 0
+        length = (self.width if last is None else jnp.minimum(last + 1, self.width).sum()) - start
+
+        def run(chunks: int) -> dict[str, list[jax.Array]]:
+            band = dataclasses.replace(tiling, chunks=chunks, bands=())
+            tile = Tile(self.rows, band, first=start if moves else None)
+            body(tile)
+            for chunk in self.chunks if moves else self.chunks[chunks:]:
+                beyond = (
+                    (chunk.columns < start) | (chunk.columns >= start + band.span)
+                    if moves
+                    else None
+                )
+                rest = Chunk(self.rows, chunk.columns, both(chunk.inside, beyond))
+                for name in self.call.results:
+                    if is_full_size(self.rows, name):
+                        rest.store(name, jnp.float32(0))
+            padding = self._zeros(tiling.chunks - chunks)
+            return {name: values + padding for name, values in tile.accumulated.items()}
+
+        choice = sum(jnp.int32(length > chunks * tiling.chunk) for chunks in tiling.bands[:-1])
+        self.accumulated = lax.switch(choice, [functools.partial(run, n) for n in tiling.bands])
 
     def owns(self, columns: jax.Array) -> Mask:
         """Which `columns` this program stores, for a tile that is not realigned."""

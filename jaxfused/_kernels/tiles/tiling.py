@@ -31,6 +31,10 @@ class Tiling:
     realigned: bool = False  # Whether chunks start at each row's first 16-byte boundary.
     parts: int = 1  # Programs that share one sum over rows.
     prefetch: bool = False  # Whether such a program loads its next tile before using this one.
+    bands: tuple[int, ...] = ()
+    ahead: int = 0
+    grain: int = 32
+    evict: int = 0
 
     @property
     def span(self) -> int:

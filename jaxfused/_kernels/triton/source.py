@@ -31,6 +31,7 @@ _TEMPLATES = {
     },
     "abs": "tl.abs({0})",
     "bitcast_convert_type": "{0}.to({dtype}, bitcast=True)",
+    "clamp": "tl.minimum(tl.maximum({1}, {0}), {2})",
     "convert_element_type": "{0}.to({dtype})",
     "cumsum": "tl.cumsum({0}, {axis})",
     "logistic": "1 / (1 + libdevice.exp(-{0}))",
@@ -150,6 +151,8 @@ class _Printer:
     def _operation(self, eqn: Any, operands: list[str], indent: int) -> list[str]:
         if eqn.primitive.name == "scan":
             return self._loop(eqn, operands, indent)
+        if eqn.primitive.name == "cond":
+            return self._branch(eqn, operands, indent)
         if called := eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr"):
             return self.block(called, operands, indent)
         if not eqn.outvars:
@@ -158,6 +161,17 @@ class _Printer:
         result = eqn.outvars[0].aval
         fields = eqn.params | {"dtype": _dtype(result.dtype), "shape": list(result.shape)}
         return [self.assign(_template(eqn).format(*operands, **fields), indent)]
+
+    def _branch(self, eqn: Any, operands: list[str], indent: int) -> list[str]:
+        """A `switch`: its operands are the branch's number and then the branches' arguments."""
+        (index, *arguments), branches = operands, eqn.params["branches"]
+        results = [next(self._names) for _ in eqn.outvars]
+        for number, branch in enumerate(branches):
+            test = f"{'el' if number else ''}if {index} == {number}"
+            self.lines.append(f"{'    ' * indent}{test if number < len(branches) - 1 else 'else'}:")
+            for name, value in zip(results, self.block(branch, arguments, indent + 1), strict=True):
+                self.assign(value, indent + 1, name)
+        return results
 
     def _loop(self, eqn: Any, operands: list[str], indent: int) -> list[str]:
         """A `fori_loop`: its operands are constants and then the carried values."""
