@@ -1,5 +1,6 @@
 """What a back end is told about one call, on one device."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,22 +35,22 @@ class Call:
     sums: Mapping[str, tuple[int, ...]]  # Results that are summed over rows, and along which axes.
     card: Card
 
-    @property
+    @functools.cached_property
     def main(self) -> jax.ShapeDtypeStruct:
         return next(iter(self.operands.values()))
 
-    @property
+    @functools.cached_property
     def arrays(self) -> Types:
         return {**self.operands, **self.results}
 
     def width_of(self, name: str) -> int:
         return math.prod(self.arrays[name].shape[axis] for axis in self.axes)
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         return max(map(self.width_of, self.arrays))
 
-    @property
+    @functools.cached_property
     def row_shape(self) -> tuple[int, ...]:
         """The broadcast shape of the arrays, with 1 along `axes`."""
         sizes = zip(*(array.shape for array in self.arrays.values()), strict=True)
@@ -58,16 +59,20 @@ class Call:
             for axis, size in enumerate(sizes, -self.main.ndim)
         )
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return math.prod(self.row_shape)
 
-    @property
+    def is_full_size(self, name: str) -> bool:
+        """Whether an array has an element for each column of each row."""
+        return self.arrays[name].size == self.rows * self.width
+
+    @functools.cached_property
     def strided(self) -> bool:
         """Whether a row's elements lie apart in memory."""
         return math.prod(self.row_shape[self.axes[-1] :]) > 1
 
-    @property
+    @functools.cached_property
     def needs_64_bit_offsets(self) -> bool:
         # Half of int32's range, because the last tile may overhang its array.
         return self.rows * self.width >= 2**30

@@ -6,7 +6,7 @@ import jax
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.mosaic_gpu import tiling
-from jaxfused._kernels.programs import rms_norm, softmax, table
+from jaxfused._kernels.programs import limits, rms_norm, softmax
 
 _KERNELS = {
     "softmax": softmax.forward,
@@ -17,6 +17,14 @@ _KERNELS = {
     "rms_norm_backward": rms_norm.backward,
 }
 _LEAST_WIDTH = 8192
+# The widths at which it measured faster than the Triton kernels on an H100.
+_FASTER_AT = {
+    "softmax": range(24577, 2**20),
+    "softmax_backward": range(12289, 2**20),
+    "log_softmax": range(24577, 2**20),
+    "log_softmax_backward": range(12289, 2**20),
+    "rms_norm": range(16384, 2**20),
+}
 
 
 def declines(call: Call) -> str | None:
@@ -38,11 +46,17 @@ def declines(call: Call) -> str | None:
             return f"it needs one scale for all rows and nothing else shared, unlike {name}"
     if call.needs_64_bit_offsets:
         return "it takes arrays of fewer than 2^30 elements"
-    return table.declines(call)
+    return limits.declines(call)
 
 
 def discourages(call: Call) -> str | None:
-    return "unmeasured"
+    if jax.__version_info__[:2] != (0, 11):
+        return "its synchronisation has been checked on a GPU with JAX 0.11 only"
+    if call.rows < call.card.multiprocessors // 2:
+        return "Triton spreads a few rows over more of the card"
+    if call.width not in _FASTER_AT.get(call.op, ()):
+        return "Triton is as fast at this width"
+    return None
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from jaxfused._kernels.call import Call
-from jaxfused._kernels.tiles.tiling import ceil_div, clamp, next_power_of_two
+from jaxfused._kernels.tiles.tiling import ceil_div, clamp
 
 VECTOR = 8  # The copy engine needs 16-byte boundaries.
 LINE = 64  # Mosaic copies multiples of 128 bytes.
 MOST_BLOCKS = 16
-MOST_BYTES = 200 * 1024  # Of a multiprocessor's 227 KB of shared memory.
+_SHARED_BYTES = 224 * 1024  # Of a multiprocessor.
+MOST_BYTES = 192 * 1024
+_WANTED_BYTES = 80 * 1024  # So that one block computes while its neighbours copy.
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,16 @@ def piece_of(width: int, blocks: int) -> int:
 
 
 def for_call(call: Call) -> Cluster:
-    blocks = clamp(
-        next_power_of_two(ceil_div(call.width * column_bytes(call), 2**15)),
-        2 if call.width % LINE else 1,
-        MOST_BLOCKS,
-    )
-    parts = min(ceil_div(call.rows, 4), 132 * 6 // blocks) if call.sums else call.rows
-    return Cluster(
-        blocks, piece_of(call.width, blocks), 1024 if call.width < 2**15 else 2048, parts
-    )
+    def block_bytes(blocks: int) -> int:
+        return piece_of(call.width, blocks) * column_bytes(call)
+
+    # As few blocks as will do, since each adds to the exchange. Clusters of 16 schedule badly.
+    least = 2 if call.width % LINE else 1
+    blocks = next((n for n in (1, 2, 4) if n >= least and block_bytes(n) <= _WANTED_BYTES), 8)
+    blocks = blocks if block_bytes(blocks) <= _SHARED_BYTES * 2 // 3 else MOST_BLOCKS
+    piece = piece_of(call.width, blocks)
+    parts = call.rows
+    if call.sums:
+        at_once = call.card.multiprocessors * (_SHARED_BYTES // block_bytes(blocks)) // blocks
+        parts = clamp(call.rows // 3, 1, at_once)
+    return Cluster(blocks, piece, 4096 if piece > 2**14 and piece % 4096 == 0 else 2048, parts)

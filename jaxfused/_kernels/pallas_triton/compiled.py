@@ -2,9 +2,9 @@
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.pallas_triton.launch import launch
-from jaxfused._kernels.programs import table
+from jaxfused._kernels.programs import limits, table
 
-discourages = table.discourages
+discourages = limits.discourages
 
 
 def declines(call: Call) -> str | None:
@@ -14,7 +14,7 @@ def declines(call: Call) -> str | None:
         # Pallas goes by an array's bytes when it decides on 64-bit offsets.
         if array.dtype.itemsize == 1 and 2**31 < array.size <= 2**32:
             return f"Pallas cannot address {name}, with 2^31 to 2^32 bytes; make it int16"
-    return table.declines(call)
+    return limits.declines(call)
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

@@ -8,22 +8,27 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.pallas_triton.launch import PallasMachine, launch
-from jaxfused._kernels.programs import table
+from jaxfused._kernels.programs import limits, table
 from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_RECIPROCAL, Mask
 
-declines, discourages = table.declines, table.discourages
+declines, discourages = limits.declines, limits.discourages
 
 
 class _InterpretedMachine(PallasMachine):
-    def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
+    def load(
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+    ) -> jax.Array:
         # Out of bounds, this gives NaN or an extreme integer, where Pallas would clamp and hide it.
         values = self.refs[name][...].at[offsets].get(mode="fill", wrap_negative_indices=False)
         return values if mask is None else jnp.where(mask, values, jnp.array(fill, values.dtype))
 
-    def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None:
+    def store(
+        self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask, last_use: bool = False
+    ) -> None:
         # Pallas would write the old value back to a masked offset, which another lane may share.
         ref = self.refs[name]
         offsets = offsets if mask is None else jnp.where(mask, offsets, ref.size)
+        values = values.astype(ref.dtype)
         ref[...] = ref[...].at[offsets].set(values, mode="drop", wrap_negative_indices=False)
 
     def barrier(self) -> None:

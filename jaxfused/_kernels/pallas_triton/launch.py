@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.tiles.machine import EVICT, Kernel, Mask
+from jaxfused._kernels.tiles.machine import Kernel, Mask
 
 
 class PallasMachine:
@@ -18,20 +18,18 @@ class PallasMachine:
     def program(self) -> jax.Array:
         return pl.program_id(0)
 
-    def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
+    def load(
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+    ) -> jax.Array:
         ref = self.refs[name]
         other = None if mask is None else jnp.full(offsets.shape, fill, ref.dtype)
-        return plt.load(
-            ref.at[offsets], mask=_spread(mask, offsets), other=other, eviction_policy=EVICT[0]
-        )
+        return plt.load(ref.at[offsets], other=other, **_access(offsets, mask, last_use))
 
-    def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None:
-        plt.store(
-            self.refs[name].at[offsets],
-            values,
-            mask=_spread(mask, offsets),
-            eviction_policy=EVICT[1],
-        )
+    def store(
+        self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask, last_use: bool = False
+    ) -> None:
+        ref = self.refs[name]
+        plt.store(ref.at[offsets], values.astype(ref.dtype), **_access(offsets, mask, last_use))
 
     def barrier(self) -> None:
         plt.debug_barrier()
@@ -43,8 +41,11 @@ class PallasMachine:
         )[0]
 
 
-def _spread(mask: Mask, offsets: jax.Array) -> Mask:
-    return None if mask is None else jnp.broadcast_to(mask, offsets.shape)
+def _access(offsets: jax.Array, mask: Mask, last_use: bool) -> dict[str, Any]:
+    return {
+        "mask": None if mask is None else jnp.broadcast_to(mask, offsets.shape),
+        "eviction_policy": "evict_first" if last_use else None,
+    }
 
 
 def launch(

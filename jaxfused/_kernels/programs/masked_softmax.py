@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.programs.softcap import capped
+from jaxfused._kernels.tiles.band import within
 from jaxfused._kernels.tiles.machine import Mask, both
 from jaxfused._kernels.tiles.rows import Chunk
 from jaxfused._kernels.tiles.tile import Tile
@@ -73,11 +74,10 @@ def _in_window(
     first = last = None
     if window != (None, None):
         query = tile.rows.position(-2) + (tile.load("first_row") if tile.has("first_row") else 0)
-        query += jnp.zeros((1, 1), jnp.int32)
         first = None if window[0] is None else query - window[0]
         last = None if window[1] is None else query + window[1]
-    tile.within(
-        first, last, lambda band: body(band, _Attention(band, first, last, factor, softcap))
+    within(
+        tile, first, last, lambda band: body(band, _Attention(band, first, last, factor, softcap))
     )
 
 

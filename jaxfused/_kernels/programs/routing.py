@@ -15,6 +15,10 @@ from jaxfused._kernels.tiles.tile import Tile, row_sum
 from jaxfused._kernels.tiles.tiling import next_power_of_two
 
 
+def grouped_width(experts: int, groups: int) -> int:
+    return next_power_of_two(groups) * next_power_of_two(experts // groups)
+
+
 def _softmax_row(tile: Tile) -> Any:
     return tile.exp_sums(lambda chunk: chunk.load("logits", -jnp.inf), cheap=False)
 

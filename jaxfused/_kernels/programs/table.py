@@ -1,9 +1,7 @@
-"""Which kernel serves which op, and the calls that none can serve."""
+"""Which kernel and which tiling serve each op."""
 
 import functools
 from collections.abc import Callable
-
-import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.programs import (
@@ -16,71 +14,71 @@ from jaxfused._kernels.programs import (
     top_k,
     wide_top_k,
 )
-from jaxfused._kernels.programs.selection import MOST_COLUMNS
 from jaxfused._kernels.tiles import tiling
 from jaxfused._kernels.tiles.grid import over_rows
 from jaxfused._kernels.tiles.machine import Launch
+from jaxfused._kernels.tiles.tiling import Tiling
 
-_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+Run = Callable[[Call, Arrays, Launch], Arrays]
 
-# Each kernel, and how many float32 values an element it holds across its reduction.
-_ROW_KERNELS: dict[str, tuple[Callable[..., None], int]] = {
-    "softmax": (softmax.forward, 1),
-    "softmax_backward": (softmax.backward, 2),
-    "log_softmax": (softmax.forward, 1),
-    "log_softmax_backward": (softmax.backward, 2),
-    "masked_softmax": (masked_softmax.forward, 1),
-    "masked_softmax_backward": (masked_softmax.backward, 2),
-    "rms_norm": (rms_norm.forward, 1),
-    "rms_norm_backward": (rms_norm.backward, 2),
-    "add_rms_norm": (rms_norm.forward, 1),
-    "add_rms_norm_backward": (rms_norm.backward, 2),
-    "cross_entropy": (cross_entropy.forward, 1),
-    "cross_entropy_backward": (cross_entropy.backward, 0),
+
+def _rows(body: Callable[..., None], tiles: Callable[[Call], Tiling], reduces: bool = True) -> Run:
+    def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
+        configured = functools.partial(body, **call.options)
+        return over_rows(call, operands, launch, configured, tiles(call), reduces)
+
+    return run
+
+
+def _holding(values: int) -> Callable[[Call], Tiling]:
+    return lambda call: tiling.for_normalising(call, held=values)
+
+
+def _attention_tiles(call: Call) -> Tiling:
+    held = {"masked_softmax": 1}.get(call.op, 2 if "y" in call.operands else 3)
+    tiles = tiling.for_normalising(call, held)
+    # Each band adds to the compile time, so only the heaviest arithmetic gets four.
+    heavy = held == 3 and not call.sums
+    return tiling.with_bands(call, tiles, call.options["window"], most=4 if heavy else 2)
+
+
+def _routing_tiles(call: Call) -> Tiling:
+    groups = call.options["router"].groups
+    if groups == 1 or call.op != "top_k_routing":
+        return tiling.for_selecting(call, call.width)
+    return tiling.for_selecting(call, routing.grouped_width(call.width, groups), one_chunk=True)
+
+
+def _top_k(call: Call, operands: Arrays, launch: Launch) -> Arrays:
+    in_rounds = _rows(top_k.forward, lambda call: tiling.for_selecting(call, call.width))
+    return (wide_top_k.run if wide_top_k.suits(call) else in_rounds)(call, operands, launch)
+
+
+_KERNELS: dict[str, Run] = {
+    "softmax": _rows(softmax.forward, _holding(1)),
+    "softmax_backward": _rows(softmax.backward, _holding(2)),
+    "log_softmax": _rows(softmax.forward, _holding(1)),
+    "log_softmax_backward": _rows(softmax.backward, _holding(2)),
+    "masked_softmax": _rows(masked_softmax.forward, _attention_tiles),
+    "masked_softmax_backward": _rows(masked_softmax.backward, _attention_tiles),
+    "rms_norm": _rows(rms_norm.forward, _holding(1)),
+    "rms_norm_backward": _rows(rms_norm.backward, _holding(2)),
+    "add_rms_norm": _rows(rms_norm.forward, _holding(1)),
+    "add_rms_norm_backward": _rows(rms_norm.backward, _holding(3)),
+    "cross_entropy": _rows(cross_entropy.forward, lambda call: tiling.for_reducing(call)),
+    "cross_entropy_backward": _rows(
+        cross_entropy.backward, lambda call: tiling.for_mapping(call), reduces=False
+    ),
+    "top_k": _top_k,
+    "top_k_backward": _rows(
+        top_k.backward, lambda call: tiling.for_mapping(call, realign=False), reduces=False
+    ),
+    "top_k_routing": _rows(routing.forward, _routing_tiles),
+    "top_k_routing_backward": _rows(routing.backward, _routing_tiles),
+    "dispatch_plan": dispatch_plan.run,
 }
 
 
 def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    operands = {name: array.reshape(-1) for name, array in operands.items()}
-    reduces = True
-    if call.op == "dispatch_plan":
-        return dispatch_plan.run(call, operands, launch)
-    if call.op == "top_k" and _is_wide(call):
-        return wide_top_k.run(call, operands, launch)
-    if call.op == "top_k":
-        kernel, tiles = top_k.forward, tiling.for_selection(call, call.options["k"], call.width)
-    elif call.op == "top_k_backward":
-        kernel, tiles, reduces = top_k.backward, tiling.for_scatter(call, 1), False
-    elif call.op == "top_k_routing":
-        kernel, tiles = routing.forward, tiling.for_selection(call, 1, call.width)
-    elif call.op == "top_k_routing_backward":
-        kernel, tiles = routing.backward, tiling.for_selection(call, 1, call.width)
-    else:
-        kernel, held = _ROW_KERNELS[call.op]
-        tiles, reduces = tiling.for_rows(call, max(held, 1)), held > 0
-    body = functools.partial(kernel, **call.options)
-    return over_rows(call, operands, launch, body, tiles, reduces)
-
-
-def _is_wide(call: Call) -> bool:
-    k = call.options["k"]
-    return call.width > 2048 and wide_top_k.fits(call.width, k)
-
-
-def declines(call: Call) -> str | None:
-    if not call.axes or call.axes != tuple(range(call.axes[0], call.axes[-1] + 1)):
-        return "the kernels reduce one axis or neighbouring axes; transpose them together"
-    for name, array in call.arrays.items():
-        exact = not jnp.issubdtype(array.dtype, jnp.inexact)
-        if not (array.dtype in _FLOATS or exact):
-            return f"{name} is {array.dtype}; the kernels take float32, bfloat16 and float16"
-    if call.op == "top_k" and (call.main.dtype.itemsize > 4 or call.main.dtype == bool):
-        return f"x is {call.main.dtype}; the kernels rank numbers of up to 32 bits"
-    if "top_k" in call.op and call.op != "top_k_backward" and call.width > MOST_COLUMNS:
-        if call.op != "top_k" or not _is_wide(call):
-            return "too wide"
-    return None
-
-
-def discourages(call: Call) -> str | None:
-    return None
+    flat = {name: array.reshape(-1) for name, array in operands.items()}
+    return _KERNELS[call.op](call, flat, launch)

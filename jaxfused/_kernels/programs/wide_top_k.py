@@ -32,7 +32,11 @@ def _block_size(width: int, k: int) -> int:
     return next_power_of_two(math.isqrt(width // next_power_of_two(k)))
 
 
-def fits(width: int, k: int) -> bool:
+def suits(call: Call) -> bool:
+    """Whether the call fits, and is too large for rounds of selection to be faster."""
+    width, k = call.width, call.options["k"]
+    if width <= (4096 if k <= 16 else 1024):
+        return False
     size = _block_size(width, k)
     if k > MOST_K or size > _RANKED_AT_ONCE:
         return False
@@ -81,7 +85,9 @@ class _Shape:
         block = jnp.int32(piece) * count + iota(count).reshape(count, 1)
         columns = block * self.size + iota(self.size)
         best = self._load_ranks(row, columns, columns < self.call.width).min(-1, keepdims=True)
-        machine.store("block_ranks", row.numbered(block, self.blocks), best, block < self.blocks)
+        machine.store(
+            "block_ranks", row.scratch_offsets(block, self.blocks), best, block < self.blocks
+        )
 
     def select(self, machine: Machine) -> None:
         k, width = self.k, self.call.width
@@ -90,20 +96,20 @@ class _Shape:
 
         block = iota(next_power_of_two(self.blocks))
         block_ranks = machine.load(
-            "block_ranks", row.numbered(block, self.blocks), block < self.blocks, LAST
+            "block_ranks", row.scratch_offsets(block, self.blocks), block < self.blocks, LAST
         )
         kept = min(k, self.blocks)
         pick(block_ranks, block, kept, at=0)
 
         nth = slot.reshape(slot.size, 1)
-        block = machine.load("picks", row.numbered(nth, 2 * k), nth < kept, self.blocks)
+        block = machine.load("picks", row.scratch_offsets(nth, 2 * k), nth < kept, self.blocks)
         columns = block * self.size + iota(self.size)
         candidates = self._load_ranks(row, columns, columns < width)
         pick(candidates.reshape(1, -1), columns.reshape(1, -1), k, at=k)
 
         # The winners are in column order. Each goes to the place given by how many beat it.
         def winners(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            columns = machine.load("picks", row.numbered(k + number, 2 * k), number < k, 0)
+            columns = machine.load("picks", row.scratch_offsets(k + number, 2 * k), number < k, 0)
             values = row.read("x", row.offsets("x", columns), number < k, 0)
             return columns, values, ranks(values, number < k)
 
@@ -130,5 +136,5 @@ class _Shape:
         ties = counts >> 16
         taken = (ranked < cut) | ((ranked == cut) & (ties <= room))
         place = (counts & 0xFFFF) + jnp.minimum(ties, room) - 1
-        row.machine.store("picks", row.numbered(at + place, 2 * self.k), labels, taken)
+        row.machine.store("picks", row.scratch_offsets(at + place, 2 * self.k), labels, taken)
         row.machine.barrier()

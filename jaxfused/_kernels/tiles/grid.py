@@ -1,8 +1,7 @@
 """Launches a row kernel over all the rows of a call."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.tiles.layout import Layout, divide
-from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, both, loop
-from jaxfused._kernels.tiles.rows import Rows, iota, is_full_size
+from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
+from jaxfused._kernels.tiles.rows import Rows
 from jaxfused._kernels.tiles.split import MOST_STATISTICS, STATISTICS, FinishingTile, MeasuringTile
 from jaxfused._kernels.tiles.tile import Tile
-from jaxfused._kernels.tiles.tiling import Tiling, ceil_div, next_power_of_two
+from jaxfused._kernels.tiles.tiling import Tiling, ceil_div
 
 Body = Callable[[Tile], None]
 
@@ -26,17 +25,14 @@ def over_rows(
     grid = functools.partial(_Grid, Layout(call), tiling, body)
     name = f"jaxfused_{call.op}"
     if tiling.spans == 1 or not reduces:
-        return grid(Tile).run(name, launch, operands)
+        return grid(Tile, tiling.spans).run(name, launch, operands)
 
     size = call.rows * tiling.spans * MOST_STATISTICS
     scratch = {STATISTICS: jax.ShapeDtypeStruct((size,), jnp.float32)}
-    measuring = grid(MeasuringTile)
-    programs = measuring.count(measuring.blocks)
-    first = Kernel(f"{name}_statistics", measuring.one_tile, programs, tiling.warps, scratch)
-    finishing = grid(FinishingTile)
-    if all(call.width_of(result) == 1 for result in call.results):
-        finishing.spans = 1  # Nothing is left to do for each span.
-    return finishing.run(name, launch, operands | launch(first, operands))
+    measure = grid(MeasuringTile, tiling.spans).tile_each(f"{name}_statistics", scratch)
+    stores_rows = any(call.width_of(result) > 1 for result in call.results)
+    finishing = grid(FinishingTile, tiling.spans if stores_rows else 1)
+    return finishing.run(name, launch, operands | launch(measure, operands))
 
 
 def program_number(machine: Machine, call: Call) -> jax.Array:
@@ -44,100 +40,81 @@ def program_number(machine: Machine, call: Call) -> jax.Array:
 
 
 class _Grid:
-    """Numbers the programs: by span first, then by block of rows, then by `layout.apart`."""
+    """Numbers the programs: by span first, then by part of the rows, then by `layout.apart`.
 
-    def __init__(self, layout: Layout, tiling: Tiling, body: Body, tile: type[Tile]) -> None:
+    A result that is summed over rows is written once by each part, and XLA adds those up. That
+    needs no atomics, and adds in the same order on every run.
+    """
+
+    def __init__(
+        self, layout: Layout, tiling: Tiling, body: Body, tile: type[Tile], spans: int
+    ) -> None:
         self.layout, self.call, self.tiling = layout, layout.call, tiling
-        self.body, self.tile = body, tile
-        self.spans = tiling.spans
+        self.body, self.tile, self.spans = body, tile, spans
         self.blocks = ceil_div(layout.count(layout.along), tiling.rows)
 
-    def count(self, blocks: int) -> int:
-        return self.spans * blocks * self.layout.count(self.layout.apart)
-
-    def _place(self, machine: Machine, blocks: int) -> tuple[Any, Any, Any]:
-        number, span = divide(program_number(machine, self.call), self.spans)
-        apart, block = divide(number, blocks) if self.layout.apart else (0, number)
-        return jnp.int32(span), block, apart
-
-    def _tile(self, machine: Machine, span: Any, block: Any, blocks: int, apart: Any) -> Tile:
-        count = self.tiling.rows
-        rows = Rows(machine, self.layout, count, block * count, blocks * count, apart)
-        return self.tile(rows, self.tiling, span)
-
-    def one_tile(self, machine: Machine) -> None:
-        span, block, apart = self._place(machine, self.blocks)
-        tile = self._tile(machine, span, block, self.blocks, apart)
-        with self._warming(machine, block + self.tiling.ahead, apart):
-            self.body(tile)
-
-    @contextlib.contextmanager
-    def _warming(self, machine: Machine, block: Any, apart: Any) -> Iterator[None]:
-        """Meanwhile, bring a later tile into the L2 cache by loading one element a sector."""
-        call, count, samples = self.call, self.tiling.rows, []
-        for name, array in call.operands.items():
-            sector = self.tiling.grain // array.dtype.itemsize
-            down, across = (min(sector, count), 1) if call.strided else (1, sector)
-            if self.tiling.ahead and array.size == call.rows * call.width:
-                rows = Rows(machine, self.layout, count // down, block * count, 2**62, apart, down)
-                columns = iota(next_power_of_two(ceil_div(call.width, across))) * across
-                samples.append(rows.load(name, columns, columns < call.width))
-        yield
-        # A store that never happens, though the compiler cannot know, keeps those loads.
-        name, result = next(item for item in call.results.items() if item[0] not in call.sums)
-        for sample in samples:
-            never = (machine.program() >= self.count(self.blocks)) & (sample == 1)
-            offsets = jnp.zeros(sample.shape, jnp.int32)
-            machine.store(name, offsets, offsets.astype(result.dtype), never)
-
     def run(self, name: str, launch: Launch, operands: Arrays) -> Arrays:
-        call, warps, parts = self.call, self.tiling.warps, self.tiling.parts
-        if not self.layout.accumulates:
-            programs = self.count(self.blocks)
-            return launch(Kernel(name, self.one_tile, programs, warps, call.results), operands)
-
-        [summed] = call.sums
-        types, final = dict(call.results), call.results[summed]
-        if parts > 1:
-            types[summed] = jax.ShapeDtypeStruct((parts * final.size,), jnp.float32)
-        body = functools.partial(self._accumulate, summed, types[summed].dtype)
-        results = launch(Kernel(name, body, self.count(parts), warps, types), operands)
-        results[summed] = results[summed].reshape(parts, -1).sum(0).astype(final.dtype)
+        call, types = self.call, dict(self.call.results)
+        parts = self.tiling.parts or self.blocks
+        partial = list(call.sums) if self.layout.accumulates and parts > 1 else []
+        for summed in partial:
+            types[summed] = jax.ShapeDtypeStruct((parts * types[summed].size,), jnp.float32)
+        kernel = self._many_tiles_each if self.tiling.parts else self.tile_each
+        results = launch(kernel(name, types), operands)
+        for summed in partial:
+            sums = results[summed].reshape(parts, -1).sum(0)
+            results[summed] = sums.astype(call.results[summed].dtype)
         return results
 
-    def _accumulate(self, summed: str, dtype: Any, machine: Machine) -> None:
-        """Work through every `parts`-th tile, with a sum over their rows kept in registers.
+    def _kernel(self, name: str, types: Any, parts: int, work: Callable[..., None]) -> Kernel:
+        def body(machine: Machine) -> None:
+            number, span = divide(program_number(machine, self.call), self.spans)
+            apart, part = divide(number, parts) if self.layout.apart else (0, number)
 
-        That needs no atomics, and adds in the same order on every run.
-        """
-        tiling = self.tiling
-        span, part, apart = self._place(machine, tiling.parts)
-        turns = ceil_div(self.blocks, tiling.parts)
-        blocks = (turns + tiling.prefetch) * tiling.parts
+            def tile_at(block: Any, blocks: int) -> Tile:
+                count = self.tiling.rows
+                rows = Rows(machine, self.layout, count, block * count, blocks * count, apart, part)
+                return self.tile(rows, self.tiling, jnp.int32(span))
 
-        def tile_at(turn: Any) -> Tile:
-            return self._tile(machine, span, turn * tiling.parts + part, blocks, apart)
+            work(tile_at, part)
 
-        def fetch(turn: Any) -> list[Arrays]:
-            tile = tile_at(turn)
-            names = [
-                n for n in self.call.operands if tiling.prefetch and is_full_size(tile.rows, n)
-            ]
-            return [{name: chunk.raw(name) for name in names} for chunk in tile.chunks]
+        programs = self.spans * parts * self.layout.count(self.layout.apart)
+        return Kernel(name, body, programs, self.tiling.warps, types)
 
-        def take_turn(turn: Any, state: Any) -> Any:
-            sums, fetched = state
-            tile, ahead = tile_at(turn), fetch(turn + 1)
-            for chunk, loaded in zip(tile.chunks, fetched, strict=True):
-                chunk.loaded.update(loaded)
-            with self._warming(machine, (turn + tiling.ahead) * tiling.parts + part, apart):
+    def tile_each(self, name: str, types: Any) -> Kernel:
+        def work(tile_at: Any, block: Any) -> None:
+            self.body(tile_at(block, self.blocks))
+
+        return self._kernel(name, types, self.blocks, work)
+
+    def _many_tiles_each(self, name: str, types: Any) -> Kernel:
+        """Each program takes every `parts`-th tile, and keeps its sum in registers."""
+        tiling, [summed] = self.tiling, self.call.sums
+        parts = tiling.parts or 1
+        turns = ceil_div(self.blocks, parts)
+        # Few such programs run at once, so each asks for its next tile before it uses this one.
+        # What a window hides is not to be read at all.
+        windowed = self.call.options.get("window", (None, None)) != (None, None)
+        early = [] if windowed else list(filter(self.call.is_full_size, self.call.operands))
+
+        def work(tile_at: Any, part: Any) -> None:
+            def tile_of(turn: Any) -> Tile:
+                return tile_at(turn * parts + part, (turns + 1) * parts)
+
+            def fetch(turn: Any) -> list[Arrays]:
+                return [{n: chunk.raw(n) for n in early} for chunk in tile_of(turn).chunks]
+
+            def take_turn(turn: Any, state: Any) -> Any:
+                sums, fetched = state
+                tile, ahead = tile_of(turn), fetch(turn + 1)
+                for chunk, loaded in zip(tile.chunks, fetched, strict=True):
+                    chunk.loaded.update(loaded)
                 self.body(tile)
-            return list(map(jnp.add, sums, tile.accumulated[summed])), ahead
+                return list(map(jnp.add, sums, tile.summands)), ahead
 
-        zeros = [jnp.zeros((tiling.rows, tiling.chunk), jnp.float32)] * tiling.chunks
-        sums, _ = loop(turns, take_turn, (zeros, fetch(0)))
-        for chunk, values in zip(tile_at(0).chunks, sums, strict=True):
-            offsets = chunk.rows.offsets(summed, chunk.columns)
-            offsets += part * self.call.results[summed].size
-            values = values.sum(0, keepdims=True).astype(dtype)
-            machine.store(summed, jnp.broadcast_to(offsets, values.shape), values, chunk.inside)
+            zeros = [jnp.zeros((tiling.rows, tiling.chunk), jnp.float32)] * tiling.chunks
+            sums, _ = loop(turns, take_turn, (zeros, fetch(0)))
+            for chunk, values in zip(tile_of(0).chunks, sums, strict=True):
+                chunk.store_sum(summed, values)
+
+        return self._kernel(name, types, parts, work)

@@ -14,7 +14,7 @@ from jax import lax
 from jaxfused._kernels.call import Call
 
 # A shared operand larger than this does not stay in the L2 cache while the data streams past.
-_CACHED_BYTES = 8 * 2**20
+_CACHED_BYTES = 2 * 2**20
 
 
 class Layout:

@@ -12,7 +12,6 @@ from jaxfused._kernels.call import Arrays, Types
 
 Mask = jax.Array | None  # None selects everything, and costs nothing.
 
-EVICT: list = [None, None]
 FAST_EXP2 = "ex2.approx.ftz.f32"
 FAST_RECIPROCAL = "rcp.approx.ftz.f32"
 
@@ -23,10 +22,18 @@ class Machine(Protocol):
     def program(self) -> jax.Array:
         """This program's number."""
 
-    def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
-        """The elements at `offsets`, with `fill` in place of those that `mask` leaves unread."""
+    def load(
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+    ) -> jax.Array:
+        """The elements at `offsets`, with `fill` in place of those that `mask` leaves unread.
 
-    def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None: ...
+        `last_use` lets the L2 cache drop them first.
+        """
+
+    def store(
+        self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask, last_use: bool = False
+    ) -> None:
+        """Round `values` to the array's dtype, and write those that `mask` selects."""
 
     def barrier(self) -> None:
         """Order this program's stores before its later loads and stores."""

@@ -1,20 +1,15 @@
 """Masked loads and stores for a block of rows. No kernel computes an address by itself."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.tiles.layout import Layout
 from jaxfused._kernels.tiles.machine import Machine, Mask, both
-
-VECTOR = 8  # Half-precision elements in one 16-byte access.
-
-
-def widen(values: jax.Array) -> jax.Array:
-    return values.astype(jnp.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values
+from jaxfused._kernels.tiles.tiling import VECTOR
 
 
 def iota(count: int) -> jax.Array:
@@ -24,6 +19,19 @@ def iota(count: int) -> jax.Array:
 def below(numbers: jax.Array, limit: int, reach: int) -> Mask:
     """`numbers < limit`, or no mask if they are known to stay under `reach <= limit`."""
     return None if reach <= limit else numbers < limit
+
+
+def round_up(number: Any, power_of_two: int) -> Any:
+    return ((number + (power_of_two - 1)) >> (power_of_two.bit_length() - 1)) * power_of_two
+
+
+def _widen(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values
+
+
+def _spread(offsets: jax.Array, *others: Any) -> jax.Array:
+    shapes = [jnp.shape(other) for other in others if other is not None]
+    return jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, *shapes))
 
 
 class Rows:
@@ -37,100 +45,114 @@ class Rows:
         first: Any,
         reach: int,
         apart: Any = 0,
-        step: int = 1,
+        part: Any = 0,
     ) -> None:
-        """Rows from `first` on in `layout.along`. No block goes further than `reach`."""
+        """Rows from `first` on in `layout.along`, where no block goes further than `reach`.
+
+        They have number `apart` in `layout.apart`, and their sums go to copy `part` of the result.
+        """
         self.machine, self.layout, self.call, self.count = machine, layout, layout.call, count
         self._offset_type = jnp.int64 if self.call.needs_64_bit_offsets else jnp.int32
-        self._along = first + lax.broadcasted_iota(self._offset_type, (count, 1), 0) * step
-        self._apart = apart
+        self._along = first + lax.broadcasted_iota(self._offset_type, (count, 1), 0)
+        self._apart, self.part = apart, part
         self.exist = below(self._along, layout.count(layout.along), reach)
 
     def has(self, name: str) -> bool:
         return name in self.call.arrays
 
-    def position(self, axis: int) -> Any:
-        """Each row's index along `axis`."""
-        return jnp.int32(self._start({axis: 1}))
-
-    def _start(self, strides: dict[int, int]) -> Any:
+    def _strided_number(self, strides: dict[int, int]) -> jax.Array:
         layout = self.layout
         along = layout.offset(self._along, layout.along, strides)
-        return along + layout.offset(self._apart, layout.apart, strides)
+        apart = layout.offset(self._apart, layout.apart, strides)
+        return jnp.zeros((1, 1), self._offset_type) + along + apart
+
+    def position(self, axis: int) -> jax.Array:
+        """Each row's index along `axis`."""
+        return jnp.int32(self._strided_number({axis: 1}))
 
     def start(self, name: str) -> jax.Array:
         """Where each row starts in an array."""
-        start = self._start(self.layout.strides(self.call.arrays[name].shape))
-        return jnp.zeros((1, 1), self._offset_type) + start
+        return self._strided_number(self.layout.strides(self.call.arrays[name].shape))
 
     def offsets(self, name: str, columns: Any) -> jax.Array:
         stride = self.layout.column_stride(self.call.arrays[name].shape)
         start = self.start(name)
         return start + self._offset_type(columns) * stride if stride else start
 
-    def read(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
+    def scratch_offsets(self, columns: Any, width: int) -> jax.Array:
+        """Offsets into an array of the kernel's own, with `width` columns for every row."""
+        return self._strided_number(self.layout.strides(self.call.row_shape)) * width + columns
+
+    def read(
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+    ) -> jax.Array:
         """Like `Machine.load`. A value that rows or columns share is read once."""
-        if offsets.shape[0] == self.count:
-            mask = both(mask, self.exist)
+        exist = self.exist if offsets.shape[0] == self.count else None
         if mask is not None and self.call.width_of(name) == 1:
-            return jnp.where(mask, self.machine.load(name, offsets, self._own(offsets), fill), fill)
-        return self.machine.load(name, _spread(offsets, mask), mask, fill)
+            values = self.machine.load(name, offsets, exist, fill)
+            return jnp.where(mask, values, jnp.array(fill, values.dtype))
+        mask = both(mask, exist)
+        return self.machine.load(name, _spread(offsets, mask), mask, fill, last_use)
 
-    def _own(self, offsets: jax.Array) -> Mask:
-        return self.exist if offsets.shape[0] == self.count else None
-
-    def write(self, name: str, offsets: jax.Array, values: Any, mask: Mask) -> None:
+    def write(
+        self, name: str, offsets: jax.Array, values: Any, mask: Mask, last_use: bool = False
+    ) -> None:
         mask = both(mask, self.exist)
         offsets = _spread(offsets, mask, values)
-        values = jnp.asarray(values).astype(self.call.results[name].dtype)
-        self.machine.store(name, offsets, jnp.broadcast_to(values, offsets.shape), mask)
+        self.machine.store(name, offsets, jnp.broadcast_to(values, offsets.shape), mask, last_use)
 
     def load(self, name: str, columns: Any = 0, mask: Mask = None) -> jax.Array:
         """Floats as float32. Without `columns`, an operand that has one value a row."""
-        return widen(self.read(name, self.offsets(name, columns), mask, 0))
+        return _widen(self.read(name, self.offsets(name, columns), mask, 0))
 
     def store(self, name: str, values: Any, columns: Any = 0, mask: Mask = None) -> None:
         self.write(name, self.offsets(name, columns), values, mask)
-
-    def numbered(self, columns: jax.Array, width: int) -> jax.Array:
-        """Offsets into a scratch array that has `width` columns for every row."""
-        strides = self.layout.strides(self.call.row_shape)
-        return jnp.zeros((1, 1), self._offset_type) + self._start(strides) * width + columns
-
-
-def _spread(offsets: jax.Array, *others: Any) -> jax.Array:
-    shapes = [jnp.shape(other) for other in others if other is not None]
-    return jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, *shapes))
 
 
 class Chunk:
     """Some columns of a block of rows. What it loads stays in registers for later passes."""
 
-    def __init__(self, rows: Rows, lanes: jax.Array, inside: Mask, skip: Any = None) -> None:
-        """Columns `skip + lanes`, where `skip` takes each row to its first 16-byte boundary."""
-        self.rows, self.inside, self._lanes, self._skip = rows, inside, lanes, skip
+    def __init__(
+        self, rows: Rows, lanes: jax.Array, inside: Mask, skip: Any = None, rereads: bool = False
+    ) -> None:
+        """Columns `skip + lanes`, where `skip` takes each row to its first 16-byte boundary.
+
+        A chunk that `rereads` tells the L2 cache to keep, instead, what has yet to be read again.
+        """
+        self.rows, self.inside = rows, inside
+        self._lanes, self._skip, self._rereads = lanes, skip, rereads
         self.columns = lanes if skip is None else skip + lanes
-        self.loaded: dict[str, jax.Array] = {}
+        self.loaded: Arrays = {}
 
     def _offsets(self, name: str) -> jax.Array:
         rows = self.rows
-        if self._skip is not None and is_full_size(rows, name):
+        if self._skip is not None and rows.call.is_full_size(name):
             # The same as adding `columns`, in a form that Triton can prove aligned.
             return round_up(rows.start(name), VECTOR) + self._lanes
         return rows.offsets(name, self.columns)
 
     def raw(self, name: str, fill: Any = 0, needed: Mask = None) -> jax.Array:
         if name not in self.loaded:
-            mask = both(self.inside, needed)
-            self.loaded[name] = self.rows.read(name, self._offsets(name), mask, fill)
+            mask, last_use = both(self.inside, needed), self._is_last_use(name)
+            self.loaded[name] = self.rows.read(name, self._offsets(name), mask, fill, last_use)
         return self.loaded[name]
+
+    def _is_last_use(self, name: str) -> bool:
+        return self._rereads and self.rows.call.is_full_size(name)
 
     def load(self, name: str, fill: Any = 0, needed: Mask = None) -> jax.Array:
         """Floats as float32, with `fill` past the row's end and wherever not `needed`."""
-        return widen(self.raw(name, fill, needed))
+        return _widen(self.raw(name, fill, needed))
 
-    def store(self, name: str, values: jax.Array) -> None:
-        self.rows.write(name, self._offsets(name), values, self.inside)
+    def store(self, name: str, values: Any) -> None:
+        self.rows.write(name, self._offsets(name), values, self.inside, self._is_last_use(name))
+
+    def store_sum(self, name: str, values: jax.Array) -> None:
+        """Store the sum of `values` over the rows, in this part's copy of the result."""
+        rows = self.rows
+        offsets = self._offsets(name) + rows.part * rows.call.results[name].size
+        values = values.sum(0, keepdims=True)
+        rows.machine.store(name, _spread(offsets, values), values, self.inside)
 
     def covering(self, first: Any, last: Any) -> Mask:
         """Columns `first` to `last`, rounded outwards so that loads stay 16 bytes wide."""
@@ -139,15 +161,3 @@ class Chunk:
             None if first is None else self._lanes >= round_up(first - skip - 15, 16),
             None if last is None else self._lanes < round_up(last - skip + 1, 16),
         )
-
-
-def is_full_size(rows: Rows, name: str) -> bool:
-    call = rows.call
-    return call.arrays[name].size == call.rows * call.width
-
-
-def round_up(number: Any, power_of_two: int) -> Any:
-    return ((number + (power_of_two - 1)) >> (power_of_two.bit_length() - 1)) * power_of_two
-
-
-PerChunk = Callable[[Chunk], Any]

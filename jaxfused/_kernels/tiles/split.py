@@ -4,14 +4,13 @@ Both run the same kernel. In the first, reductions write each span's statistics 
 nothing. In the second, reductions combine those statistics. The compiler drops what is unused.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.tiles.machine import both
-from jaxfused._kernels.tiles.rows import Chunk, Rows, below, iota
+from jaxfused._kernels.tiles.rows import Rows, below, iota
 from jaxfused._kernels.tiles.tile import LOWEST, Terms, Tile, Values, no_terms
 from jaxfused._kernels.tiles.tiling import Tiling, next_power_of_two
 
@@ -26,7 +25,9 @@ class _SharedTile(Tile):
 
     def _next_slot(self, spans: Any) -> jax.Array:
         count = self.tiling.spans
-        offsets = self.rows.numbered(next(self._slots) * count + spans, MOST_STATISTICS * count)
+        offsets = self.rows.scratch_offsets(
+            next(self._slots) * count + spans, MOST_STATISTICS * count
+        )
         return jnp.broadcast_to(offsets, (self.rows.count, offsets.shape[1]))
 
 

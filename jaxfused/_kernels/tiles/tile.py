@@ -4,7 +4,6 @@ A kernel describes each pass as a function of a `Chunk`. The same description ru
 held in registers, streamed through them in steps, or split between programs.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,20 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxfused._kernels.tiles.machine import EVICT, FAST_EXP2, Mask, both, loop
-from jaxfused._kernels.tiles.rows import (
-    VECTOR,
-    Chunk,
-    PerChunk,
-    Rows,
-    below,
-    iota,
-    is_full_size,
-    round_up,
-)
-from jaxfused._kernels.tiles.tiling import Tiling
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.tiles.machine import FAST_EXP2, Mask, both, loop
+from jaxfused._kernels.tiles.rows import Chunk, Rows, below, iota, round_up
+from jaxfused._kernels.tiles.tiling import VECTOR, Tiling
 
 Values = Sequence[jax.Array]
 Terms = Callable[[Chunk], Values]
@@ -51,24 +41,25 @@ def _totals(groups: Any) -> list[jax.Array]:
 
 
 class Tile:
-    """The columns that one program covers in `rows`: all of them, or span number `span`."""
+    """The columns that one program covers in `rows`: span number `span`, or from `first` on."""
 
     def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0, first: Any = None) -> None:
         self.rows, self.tiling, self.width = rows, tiling, rows.call.width
         self.call, self.has, self.load = rows.call, rows.has, rows.load
         self._first = span * tiling.span if first is None else first
-        self._overhang = 0 if first is None else self.width
+        # How far any tile of this launch can go.
+        self._reach = tiling.spans * tiling.span + (0 if first is None else self.width)
         self._leads: Mask = None if tiling.spans == 1 else jnp.full((1, 1), span) == 0
-        EVICT[:] = ["evict_last" if tiling.evict == 2 else None, None]
-        self._skip, self._edges = None, []
+        self._skip: jax.Array | None = None
+        self._edges: list[Chunk] = []
         if tiling.realigned:
             self._realign()
         self._held = self._step(0) if tiling.steps == 1 else []
-        self.accumulated: dict[str, list[jax.Array]] = {}
+        self.summands: list[jax.Array] = []  # For each chunk, where sums stay in registers.
 
     def _realign(self) -> None:
         """Cover each row with whole 16-byte vectors, and one small chunk for its ragged ends."""
-        name = next(name for name in self.call.arrays if is_full_size(self.rows, name))
+        name = next(filter(self.call.is_full_size, self.call.arrays))
         start = self.rows.start(name)
         self._skip = skip = jnp.int32(round_up(start, VECTOR) - start)
         self._length = round_up(self.width - skip - (VECTOR - 1), VECTOR)
@@ -77,22 +68,18 @@ class Tile:
         inside = columns < jnp.where(lanes < VECTOR, skip, self.width)
         self._edges = [Chunk(self.rows, columns, both(inside, self._leads))]
 
-    def _step(self, step: Any) -> list[Chunk]:
+    def _step(self, step: Any, rereads: bool = False) -> list[Chunk]:
         tiling, chunks = self.tiling, []
         for number in range(tiling.chunks):
             lanes = (
                 self._first + (step * tiling.chunks + number) * tiling.chunk + iota(tiling.chunk)
             )
-            reach = (
-                self._overhang
-                + tiling.spans * tiling.span
-                - (tiling.chunks - 1 - number) * tiling.chunk
-            )
+            reach = self._reach - (tiling.chunks - 1 - number) * tiling.chunk
             if self._skip is None:
                 inside = below(lanes, self.width, reach)
             else:
                 inside = None if reach <= self.width - 2 * VECTOR else lanes < self._length
-            chunks.append(Chunk(self.rows, lanes, inside, self._skip))
+            chunks.append(Chunk(self.rows, lanes, inside, self._skip, rereads))
         return chunks
 
     @property
@@ -119,12 +106,17 @@ class Tile:
         if self._held:
             lanes = add(self._held)
         else:
-            lanes = loop(self.tiling.steps, step, self._zeros(self._count(terms)))
+            lanes = loop(self.tiling.steps, step, self.zeros(self._count(terms)))
         parts = [lanes, *map(terms, self._edges)]
         return _totals(map(row_sum, part) for part in parts)
 
     def exp_sums(
-        self, logits: PerChunk, weights: Terms = no_terms, plain: Terms = no_terms, *, cheap: bool
+        self,
+        logits: Callable[[Chunk], jax.Array],
+        weights: Terms = no_terms,
+        plain: Terms = no_terms,
+        *,
+        cheap: bool,
     ) -> Values:
         """The row's peak, the sum of `exp(logits - peak)`, and that sum under each of `weights`.
 
@@ -163,7 +155,7 @@ class Tile:
             sums = under(peak, self._held)
         else:
             scaled = 1 + self._count(weights)
-            zeros = self._zeros(scaled + self._count(plain))
+            zeros = self.zeros(scaled + self._count(plain))
             lanes = loop(self.tiling.steps, step, [zeros[0] + LOWEST, *zeros])
             peak = row_peak(lanes[0], *map(logits, self._edges))
             sums = self._rescaled(lanes, scaled, peak, cheap)
@@ -179,69 +171,45 @@ class Tile:
     def _count(self, terms: Terms) -> int:
         return len(terms(self._step(0)[0]))  # The loads that this traces are dead code.
 
-    def _zeros(self, count: int) -> list[jax.Array]:
+    def zeros(self, count: int) -> list[jax.Array]:
         return [jnp.zeros((self.rows.count, self.tiling.chunk), jnp.float32)] * count
 
-    def store(self, results: Callable[[Chunk], dict[str, jax.Array]]) -> None:
-        """Store full rows of those `results` that the call has, summing over rows where it says."""
+    def store(self, results: Callable[[Chunk], Arrays]) -> None:
+        """Store full rows of those `results` that the call has."""
 
         def store(chunks: list[Chunk]) -> None:
             # All loads come first: the compiler will not move one above a store.
             for chunk, named in [(chunk, results(chunk)) for chunk in chunks]:
-                for name, values in named.items():
-                    if name in self.call.sums and self.rows.layout.accumulates:
-                        exist = self.rows.exist
-                        values = values if exist is None else jnp.where(exist, values, 0)
-                        self.accumulated.setdefault(name, []).append(values)
-                    elif self.has(name):
-                        chunk.store(name, values)
+                self.put(chunk, named)
 
+        if self.tiling.reloads:
+            for chunk in self._step(0, rereads=True):
+                store([chunk])
+            return
         if not self._held:
             last = self.tiling.steps - 1
-            if self.tiling.evict:
-                EVICT[:] = ["evict_first", "evict_first"]
             # Backwards, to begin with the columns that are still in the L2 cache.
-            loop(last + 1, lambda number, _: store(self._step(last - number)), None)
+            loop(last + 1, lambda number, _: store(self._step(last - number, rereads=True)), None)
         store(self.chunks)
-        EVICT[:] = [None, None]
+
+    def put(self, chunk: Chunk, results: Arrays) -> None:
+        """Store one chunk of results, or add it to a sum over rows where the call has one."""
+        for name, values in results.items():
+            if name in self.call.sums and self.rows.layout.accumulates:
+                exist = self.rows.exist
+                values = values if exist is None else jnp.where(exist, values, 0)
+                if self.tiling.parts:
+                    self.summands.append(values)
+                else:
+                    chunk.store_sum(name, values)
+            elif self.has(name):
+                chunk.store(name, values)
 
     def store_per_row(self, **results: jax.Array) -> None:
         """Store one value a row in those `results` that the call has."""
         for name, values in results.items():
             if self.has(name):
                 self.rows.store(name, values, mask=self._leads)
-
-    def within(self, first: Any, last: Any, body: Callable[["Tile"], None]) -> None:
-        """Run `body` on a tile that covers columns `first` to `last`, and store 0 elsewhere.
-
-        Of the sizes in `tiling.bands`, that tile has the smallest that is enough.
-        """
-        tiling = self.tiling
-        if not tiling.bands:
-            return body(self)
-        moves = first is not None and not self.rows.layout.accumulates
-        start = round_up(jnp.maximum(first, 0).sum() - 15, 16) if moves else 0
-        length = (self.width if last is None else jnp.minimum(last + 1, self.width).sum()) - start
-
-        def run(chunks: int) -> dict[str, list[jax.Array]]:
-            band = dataclasses.replace(tiling, chunks=chunks, bands=())
-            tile = Tile(self.rows, band, first=start if moves else None)
-            body(tile)
-            for chunk in self.chunks if moves else self.chunks[chunks:]:
-                beyond = (
-                    (chunk.columns < start) | (chunk.columns >= start + band.span)
-                    if moves
-                    else None
-                )
-                rest = Chunk(self.rows, chunk.columns, both(chunk.inside, beyond))
-                for name in self.call.results:
-                    if is_full_size(self.rows, name):
-                        rest.store(name, jnp.float32(0))
-            padding = self._zeros(tiling.chunks - chunks)
-            return {name: values + padding for name, values in tile.accumulated.items()}
-
-        choice = sum(jnp.int32(length > chunks * tiling.chunk) for chunks in tiling.bands[:-1])
-        self.accumulated = lax.switch(choice, [functools.partial(run, n) for n in tiling.bands])
 
     def owns(self, columns: jax.Array) -> Mask:
         """Which `columns` this program stores, for a tile that is not realigned."""

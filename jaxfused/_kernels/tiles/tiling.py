@@ -1,11 +1,19 @@
-"""How a call is cut into programs. Pure Python, from shapes, dtypes and the card."""
+"""How a call is cut into programs. Pure Python, from shapes, dtypes and the card.
 
+The constants were measured on an H100; docs/design.md has the reasoning.
+"""
+
+import dataclasses
 from dataclasses import dataclass
 
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.tiles.layout import Layout
 
 WARP = 32
+VECTOR = 8  # Half-precision elements in one 16-byte access.
+_REGISTERS = 2**16  # Of a multiprocessor.
+_MOST_HELD = 24576  # float32 values a program holds, so that two fit a multiprocessor.
+_MOST_SPANS = 2048
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -14,6 +22,10 @@ def ceil_div(number: int, divisor: int) -> int:
 
 def next_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
+
+
+def _previous_power_of_two(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)
 
 
 def clamp(number: int, least: int, most: int) -> int:
@@ -26,40 +38,201 @@ class Tiling:
     chunk: int  # Columns in a chunk. Triton needs this and `rows` to be powers of two.
     chunks: int  # Chunks in registers at once: 768 columns are three of 256, with no padding.
     warps: int
-    steps: int = 1  # More than one streams the row through the registers.
+    steps: int = 1  # More than one streams the row through the registers, and reads it twice.
     spans: int = 1  # More than one splits the row between programs.
     realigned: bool = False  # Whether chunks start at each row's first 16-byte boundary.
-    parts: int = 1  # Programs that share one sum over rows.
-    prefetch: bool = False  # Whether such a program loads its next tile before using this one.
-    bands: tuple[int, ...] = ()
-    ahead: int = 0
-    grain: int = 32
-    evict: int = 0
+    bands: tuple[int, ...] = ()  # Numbers of chunks to choose from, where a window hides the rest.
+    # Programs that share a sum over rows, each taking many tiles. None is one for each tile.
+    parts: int | None = None
+    reloads: bool = False  # Whether the second pass reads the tile again, to spare registers.
 
     @property
     def span(self) -> int:
         return self.steps * self.chunks * self.chunk
 
+    @property
+    def per_thread(self) -> int:
+        return ceil_div(self.rows * self.chunks * self.chunk, self.warps * WARP)
 
-def for_rows(call: Call, held: int) -> Tiling:
+
+def for_normalising(call: Call, held: int) -> Tiling:
+    """For a kernel that reduces a row and then stores one, holding `held` values an element."""
+    if Layout(call).accumulates:
+        return _summing(call, held)
+    if call.strided:
+        return _strided(call)
+    if call.width * min(held, 2) <= _MOST_HELD:
+        return _realigned(call, _in_registers(call, 20 if held < 3 else 10))
+    if call.rows < call.card.multiprocessors:
+        return _realigned(call, _split(call))
+    # Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
+    if held == 1 and 2**15 < call.width <= 2**16:
+        return _realigned(call, _streamed(call, 1, 4096, 4, warps=16))
+    return _realigned(call, _streamed(call, 1, 8192, 1 if call.width <= 2**16 else 2, warps=32))
+
+
+def for_reducing(call: Call) -> Tiling:
+    """For a kernel that only reduces its rows."""
+    if call.strided or call.width <= 8192:
+        return for_normalising(call, held=1)
+    if call.width % VECTOR or call.rows < 2 * call.card.multiprocessors:
+        return _realigned(call, _split(call, warps=4))
+    return _streamed(call, 1, 2048, 4, warps=8)
+
+
+def for_mapping(call: Call, realign: bool = True) -> Tiling:
+    """For a kernel with no reduction, whose spans are independent."""
+    if call.strided:
+        return _strided(call)
+    if call.width <= 4096:
+        tiling = _in_registers(call, 10)
+    else:
+        tiling = Tiling(1, 1024, 2, warps=4, spans=ceil_div(call.width, 2048))
+    return _realigned(call, tiling) if realign else tiling
+
+
+def for_selecting(call: Call, width: int, one_chunk: bool = False) -> Tiling:
+    """For top-k in rounds. Each round shuffles between a row's threads, so those are few."""
+    padded, vector = next_power_of_two(width), 16 // call.main.dtype.itemsize
+    # With few rows it is latency that counts, and a row gets a warp or more.
+    crowded = call.rows * padded >= 2**17 and not one_chunk
+    threads = clamp(padded // (32 if crowded else 8), 1, 1024)
+    if crowded and threads == 16:
+        threads = WARP  # A whole warp reduces integers in one instruction.
+    chunk = min(threads * vector, padded) if crowded else padded
+    warps = 4 if threads == 1 else ceil_div(threads, WARP)
+    rows = max(warps * WARP // threads, 1024 // padded if crowded and threads > 1 else 1)
+    return _covering(width, min(rows, next_power_of_two(call.rows)), chunk, warps)
+
+
+def with_bands(call: Call, tiling: Tiling, window: tuple[int | None, ...], most: int) -> Tiling:
+    """`tiling`, able to skip the arithmetic outside a row's window in up to `most` ways."""
     layout = Layout(call)
-    width, rows = call.width, layout.count(layout.along)
-    if width * held <= 32768:
-        chunk = next_power_of_two(width)
-        count = clamp(2048 // chunk, 1, next_power_of_two(rows))
-        parts = min(ceil_div(rows, count * 2), 528)
-        return Tiling(count, chunk, 1, clamp(count * chunk // 512, 1, 16), parts=parts)
-    odd = width % 8 != 0 and not call.strided and not layout.accumulates
-    if layout.accumulates or rows < 8:
-        return Tiling(1, 2048, 2, 8, spans=ceil_div(width, 4096), realigned=odd, parts=min(rows, 4))
-    return Tiling(1, 4096, 2, 16, steps=ceil_div(width, 8192), realigned=odd)
+    one_query = tiling.rows == 1 or -2 not in layout.along
+    plain = tiling.steps == tiling.spans == 1 and not (tiling.realigned or tiling.reloads)
+    if window == (None, None) or call.width <= 512 or not (one_query and plain):
+        return tiling
+    chunk = next_power_of_two(call.width) // 4
+    count = ceil_div(call.width, chunk)
+    left, right = window
+    if left is None or right is None or tiling.parts:
+        bands = {ceil_div(count * share, most) for share in range(1, most + 1)}
+    else:
+        bands = {min(ceil_div(left + right + 16, chunk), count)}
+    warps = min(tiling.warps, max(chunk * tiling.rows // (WARP * 4), 1))
+    return dataclasses.replace(
+        tiling, chunk=chunk, chunks=count, warps=warps, bands=tuple(sorted(bands))
+    )
 
 
-def for_selection(call: Call, k: int, span: int) -> Tiling:
-    span = next_power_of_two(span)
-    rows = clamp(1024 // span, 1, next_power_of_two(call.rows))
-    return Tiling(rows, span, 1, clamp(span // 1024, 1, 32))
+def _covering(width: int, rows: int, chunk: int, warps: int) -> Tiling:
+    return Tiling(rows, chunk, ceil_div(width, chunk), warps)
 
 
-def for_scatter(call: Call, k: int) -> Tiling:
-    return for_rows(call, 1)
+def _streamed(call: Call, rows: int, chunk: int, chunks: int, warps: int) -> Tiling:
+    return Tiling(rows, chunk, chunks, warps, steps=ceil_div(call.width, chunk * chunks))
+
+
+def _realigned(call: Call, tiling: Tiling) -> Tiling:
+    """Rows that start off a 16-byte boundary would be read one element at a time."""
+    ragged = call.width * call.main.dtype.itemsize % 16 != 0
+    return dataclasses.replace(tiling, realigned=ragged and call.width > 512)
+
+
+def _in_registers(call: Call, per_thread: int, warps: int = 4) -> Tiling:
+    """Whole rows. A long one gives each thread at least `per_thread` elements."""
+    width, padded = call.width, next_power_of_two(call.width)
+    if width > 512:
+        if call.rows < 2 * call.card.multiprocessors:
+            per_thread = VECTOR  # The card is not full, so latency counts.
+        most = 8 if width <= 12288 and per_thread > 16 else 16
+        warps = min(_previous_power_of_two(width // (WARP * per_thread)), most)
+        return _covering(width, 1, warps * WARP * VECTOR, warps)
+    if width % 4 and width != padded:
+        # Each row needs addresses of its own, so a thread takes few rows and several columns.
+        chunk = max(padded // 4, 1)
+        rows, warps = (2, 1) if chunk > WARP else (warps * WARP // chunk, warps)
+    else:
+        chunk = padded // 4 if width * 4 <= padded * 3 else padded
+        rows = max(warps * WARP * VECTOR // padded, 1)
+        if chunk < padded:
+            rows *= 2
+    rows = min(rows, next_power_of_two(Layout(call).count(Layout(call).along)))
+    return _covering(width, rows, chunk, warps)
+
+
+def _split(call: Call, warps: int = 8) -> Tiling:
+    chunk = warps * WARP * VECTOR
+    chunks = clamp(call.rows * call.width // (chunk * 4 * call.card.multiprocessors), 1, 4)
+    steps = ceil_div(call.width, chunk * chunks * _MOST_SPANS)
+    spans = ceil_div(call.width, chunk * chunks * steps)
+    return Tiling(1, chunk, chunks, warps, steps, spans)
+
+
+def _strided(call: Call) -> Tiling:
+    """Here it is neighbouring rows that are contiguous, and a tile takes a cache line of them."""
+    rows = min(128 // call.main.dtype.itemsize, next_power_of_two(call.rows))
+    padded = next_power_of_two(call.width)
+    if rows * padded <= 8192:
+        rows = min(max(rows, 1024 // padded), next_power_of_two(call.rows))
+        return _covering(call.width, rows, max(padded // 4, 1), clamp(rows * padded // 1024, 4, 8))
+    chunk = 4096 // rows
+    streamed = _streamed(call, rows, chunk, 2, warps=16)
+    spans = min(call.card.multiprocessors // ceil_div(call.rows, rows), streamed.steps // 2)
+    if spans < 2:
+        return streamed
+    steps = ceil_div(streamed.steps, spans)
+    return dataclasses.replace(streamed, steps=steps, spans=ceil_div(streamed.steps, steps))
+
+
+def _summing(call: Call, held: int) -> Tiling:
+    """For a kernel that also sums a result over rows, as for the gradient of a weight."""
+    layout = Layout(call)
+    count = layout.count(layout.along)
+    if call.strided:
+        tiling = _strided(call)
+        if tiling.steps > 1 or tiling.spans > 1:
+            return tiling
+    elif count == 2 and call.width * held <= 2**14:
+        single = _in_registers(call, 10)
+        return dataclasses.replace(single, rows=2, warps=min(2 * single.warps, 16))
+    elif call.width <= 512:
+        tiling = _in_registers(call, VECTOR, warps=8)
+    elif call.width <= 2**14:
+        tiling = _long_summed_rows(call)
+    else:
+        tiling = _split(call)
+        if tiling.steps > 1:
+            return tiling
+        tiling = Tiling(1, 2048, 1, warps=8, spans=ceil_div(call.width, 2048))
+
+    # As many programs as can run at once, and few enough that their sums are less than the input.
+    at_once = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
+    others = layout.count(layout.apart) * tiling.spans
+    wanted = at_once * call.card.multiprocessors // others
+    return dataclasses.replace(
+        tiling, parts=clamp(min(wanted, count // 3), 1, ceil_div(count, tiling.rows))
+    )
+
+
+def _long_summed_rows(call: Call) -> Tiling:
+    if call.width % 4:
+        warps = clamp(_previous_power_of_two(call.width // (WARP * 4)), 4, 32)
+        return _covering(
+            call.width, 1, max(warps * WARP, next_power_of_two(call.width) // 8), warps
+        )
+    warps = min(_previous_power_of_two(call.width // (WARP * 16)), 16)
+    options = [_covering(call.width, 1, w * WARP * VECTOR, w) for w in (warps, max(warps // 2, 1))]
+    fitting = [
+        t for t in options if _registers(call, t) <= min(256, _REGISTERS // (t.warps * WARP))
+    ]
+    if fitting:
+        return min(fitting, key=lambda tiling: tiling.span)
+    return dataclasses.replace(options[0], reloads=True)
+
+
+def _registers(call: Call, tiling: Tiling) -> int:
+    """About what a thread needs for its sums, its tile and the next one as it arrives."""
+    size = call.rows * call.width
+    fetched = sum(array.dtype.itemsize for array in call.operands.values() if array.size == size)
+    return 16 + tiling.per_thread * (4 + fetched // 2)

@@ -13,11 +13,11 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from jaxfused._kernels.call import Arrays, Call
-from jaxfused._kernels.programs import table
+from jaxfused._kernels.programs import limits, table
 from jaxfused._kernels.tiles.machine import Kernel
 from jaxfused._kernels.triton.source import triton_source
 
-declines, discourages = table.declines, table.discourages
+declines, discourages = limits.declines, limits.discourages
 
 # jax-triton 0.4 renamed this keyword.
 _RESULTS = (

@@ -39,9 +39,6 @@ _TEMPLATES = {
     "min": "tl.minimum({0}, {1})",
     "neg": "-{0}",
     "not": "~{0}",
-    "reduce_max": "tl.max({0}, {axes[0]})",
-    "reduce_min": "tl.min({0}, {axes[0]})",
-    "reduce_sum": "tl.sum({0}, {axes[0]})",
     "reshape": "tl.reshape({0}, {shape})",
     "select_n": "tl.where({0}, {2}, {1})",
     "stop_gradient": "{0}",
@@ -53,6 +50,13 @@ def _code(template: str, *operands: Any, type_: Any = None) -> Any:
     return next(iter(_code_p.bind(*operands, template=template, types=types)), None)
 
 
+def _access(function: str, name: str, operands: int, last_use: bool) -> str:
+    """A template for a load or store, of the offsets and then `operands` more."""
+    arguments = [f"{name}_ptr + {{0}}", *(f"{{{number + 1}}}" for number in range(operands))]
+    arguments += ["eviction_policy='evict_first'"] if last_use else []
+    return f"tl.{function}({', '.join(arguments)})"
+
+
 class _TracedMachine:
     def __init__(self, arrays: Types) -> None:
         self.arrays = arrays
@@ -60,16 +64,19 @@ class _TracedMachine:
     def program(self) -> jax.Array:
         return _code("tl.program_id(0)", type_=((), np.dtype("int32")))
 
-    def load(self, name: str, offsets: jax.Array, mask: Mask, fill: Any) -> jax.Array:
+    def load(
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+    ) -> jax.Array:
         dtype = self.arrays[name].dtype
         masking = () if mask is None else (mask, jnp.full((), fill, dtype))
-        template = f"tl.load({name}_ptr + {{0}}{', {1}, {2}' if masking else ''}).to({{dtype}})"
+        template = _access("load", name, len(masking), last_use) + ".to({dtype})"
         return _code(template, offsets, *masking, type_=(offsets.shape, dtype))
 
-    def store(self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask) -> None:
-        masking = () if mask is None else (mask,)
-        template = f"tl.store({name}_ptr + {{0}}, {{1}}{', {2}' if masking else ''})"
-        _code(template, offsets, values, *masking)
+    def store(
+        self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask, last_use: bool = False
+    ) -> None:
+        operands = [values.astype(self.arrays[name].dtype), *([] if mask is None else [mask])]
+        _code(_access("store", name, len(operands), last_use), offsets, *operands)
 
     def barrier(self) -> None:
         _code("tl.debug_barrier()")
@@ -114,6 +121,11 @@ def _template(eqn: Any) -> str:
     result = eqn.outvars[0].aval
     if name == "div":
         return "{0} / {1}" if jnp.issubdtype(result.dtype, jnp.floating) else "{0} // {1}"
+    if name.startswith("reduce_"):
+        [axis] = params["axes"] if result.ndim else [None]
+        return f"tl.{name.removeprefix('reduce_')}({{0}}, {axis})"
+    if name == "reshape" and not eqn.invars[0].aval.ndim:
+        return _spread((), result.ndim)
     if name == "integer_pow":
         return " * ".join(["{0}"] * params["y"])
     if name == "broadcast_in_dim":
