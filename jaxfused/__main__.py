@@ -1,0 +1,197 @@
+"""`python -m jaxfused`: check and time every op, in both directions, on the default device."""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxfused
+
+TOLERANCE = 1e-4
+EXPERTS = 256
+LINE = "{:18} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
+
+
+class Case(NamedTuple):
+    name: str
+    fused: Callable[..., Any]
+    plain: Callable[..., Any]
+    inputs: Sequence[np.ndarray]
+
+
+@functools.cache
+def _noise(size: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return _noise(math.prod(shape), seed).reshape(shape)
+
+
+def untied(rows: int, width: int) -> np.ndarray:
+    """Rows of distinct values, so that no result depends on how plain JAX breaks ties."""
+    ascending = np.tile(np.linspace(-4, 4, width, dtype=np.float32), (rows, 1))
+    return np.random.default_rng(0).permuted(ascending, axis=1)
+
+
+def integers(*shape: int, below: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(below, size=shape, dtype=np.int32)
+
+
+def causal_softmax(x: jax.Array) -> jax.Array:
+    return jax.nn.softmax(x, where=jnp.tri(x.shape[-1], dtype=bool))
+
+
+def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
+
+
+def add_rms_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> tuple[jax.Array, ...]:
+    return rms_norm(x + residual, scale), x + residual
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+
+
+def top_k_routing(logits: jax.Array, k: int) -> tuple[jax.Array, ...]:
+    chosen, indices = lax.top_k(logits, k)
+    return jax.nn.softmax(chosen), indices
+
+
+def routing_bitmatrix(indices: jax.Array, num_experts: int) -> jax.Array:
+    bits = (indices[..., None] == jnp.arange(num_experts)).any(1).reshape(len(indices), -1, 32)
+    return (bits.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
+
+
+def dispatch_plan(indices: jax.Array, num_experts: int) -> tuple[jax.Array, ...]:
+    order = jnp.argsort(indices.ravel(), stable=True)
+    inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
+    return jnp.bincount(indices.ravel(), length=num_experts), order, inverse
+
+
+def cases(millions: int) -> Iterator[Case]:
+    """One call of each op. The largest arrays have `millions` times 2^20 elements."""
+
+    def case(name: str, plain: Callable[..., Any], *inputs: np.ndarray, **options: int) -> Case:
+        fused = functools.partial(getattr(jaxfused, name), **options)
+        return Case(name, fused, functools.partial(plain, **options), inputs)
+
+    hidden, scale = normal(256 * millions, 4096), normal(4096, seed=1)
+    logits, tokens = normal(32 * millions, 32768), 512 * millions
+    experts = integers(tokens, 8, below=EXPERTS)
+
+    yield case("softmax", jax.nn.softmax, hidden)
+    yield case("log_softmax", jax.nn.log_softmax, logits)
+    causal = functools.partial(jaxfused.masked_softmax, is_causal=True)
+    yield Case("masked_softmax", causal, causal_softmax, [normal(millions, 1024, 1024)])
+    yield case("rms_norm", rms_norm, hidden, scale)
+    yield case("add_rms_norm", add_rms_norm, hidden, normal(*hidden.shape, seed=1), scale)
+    loss = jaxfused.softmax_cross_entropy_with_integer_labels
+    yield Case("cross_entropy", loss, cross_entropy, [logits, integers(len(logits), below=32768)])
+    yield case("top_k", lax.top_k, untied(2 * millions, 131072), k=50)
+    yield case("top_k_routing", top_k_routing, untied(tokens, EXPERTS), k=8)
+    yield case("routing_bitmatrix", routing_bitmatrix, experts, num_experts=EXPERTS)
+    yield case("dispatch_plan", dispatch_plan, experts, num_experts=EXPERTS)
+
+
+def floats(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype == jnp.float32]
+
+
+def both_directions(fn: Callable[..., Any], inputs: Any, cotangents: Any) -> tuple[Any, Any]:
+    """`fn`'s results, and its gradients in its float inputs, which come first."""
+
+    def forward(*variables: jax.Array) -> tuple[Any, Any]:
+        results = jax.tree.leaves(fn(*variables, *inputs[len(variables) :]))
+        return floats(results), results
+
+    _, backward, results = jax.vjp(forward, *floats(inputs), has_aux=True)
+    # In a model other layers run in between, so XLA cannot merge the two directions.
+    results, backward = lax.optimization_barrier((results, backward))
+    return results, backward(cotangents)
+
+
+@jax.jit
+def error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """The largest error relative to its row's size. A NaN or a wrong integer is infinite."""
+    if expected.dtype != jnp.float32:
+        return jnp.where(jnp.array_equal(actual, expected), 0, jnp.inf)
+    sizes = jnp.abs(expected).max(-1, keepdims=True)
+    # A gradient's terms can cancel to nothing, so no row counts as smaller than the average.
+    errors = jnp.abs(actual - expected) / jnp.maximum(sizes, sizes.mean())
+    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+
+
+def microseconds(run: Callable[[], Any], calls: int) -> float:
+    """The wall-clock time of one call, in the best of three bursts."""
+
+    def burst() -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            run()
+        jax.block_until_ready(run())
+        return time.perf_counter() - start
+
+    return 1e6 * min(burst() for _ in range(3)) / calls
+
+
+def check(case: Case, calls: int) -> tuple[bool, set[str]]:
+    """Print the case's line. Returns whether it is right, and why any call got no kernel."""
+    results = floats(jax.eval_shape(case.plain, *case.inputs))
+    cotangents = [normal(*result.shape, seed=seed) for seed, result in enumerate(results, 2)]
+    arguments = jax.device_put((case.inputs, cotangents))
+    program = jax.jit(both_directions, static_argnums=0)
+    fused, plain = (functools.partial(program, fn, *arguments) for fn in (case.fused, case.plain))
+
+    records = jaxfused.explain(program, case.fused, *arguments)
+    errors = [
+        max(float(error(*pair)) for pair in zip(actual, expected, strict=True))
+        for actual, expected in zip(fused(), plain(), strict=True)
+        if expected
+    ]
+    right = max(errors) <= TOLERANCE
+    fused_time, plain_time = microseconds(fused, calls), microseconds(plain, calls)
+    line = LINE.format(
+        case.name,
+        "x".join(map(str, case.inputs[0].shape)),
+        ", ".join(dict.fromkeys(record.implementation for record in records)) or "xla",
+        f"{errors[0]:.1e}",
+        f"{errors[1]:.1e}" if cotangents else "-",
+        f"{fused_time:,.0f} us",
+        f"{plain_time:,.0f} us",
+        f"{plain_time / fused_time:.2f}x",
+        "ok" if right else "WRONG",
+    )
+    print(line, flush=True)
+    return right, {record.reason for record in records if record.implementation == "xla"}
+
+
+def main() -> int:
+    device = jax.devices()[0]
+    # A GPU needs large arrays and many calls in flight before its kernels outweigh Python.
+    millions, calls = (1, 10) if device.platform == "cpu" else (32, 20)
+    print(f"JAX {jax.__version__} on {device.device_kind}, in float32.")
+    print("Errors are against plain JAX, relative to the row's size.")
+    print("Times are wall-clock, for forward and backward together.\n")
+    header = "op", "shape", "ran on", "error", "gradient", "jaxfused", "plain JAX", "speed-up", ""
+    print(LINE.format(*header).rstrip())
+
+    outcomes = {case.name: check(case, calls) for case in cases(millions)}
+    wrong = [name for name, (right, _) in outcomes.items() if not right]
+    print()
+    for reason in sorted({reason for _, reasons in outcomes.values() for reason in reasons}):
+        print(f"Why xla: {reason}.")
+    print(f"Wrong: {', '.join(wrong)}." if wrong else f"All {len(outcomes)} ops are right.")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
