@@ -1,5 +1,7 @@
 """`python -m jaxfused` passes, and notices each way in which an op can be wrong."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import jaxfused
 from jaxfused import __main__ as self_check
 from tests.dispatch.children import output_of, start_python
-from tests.support import ON_GPU
+from tests.support import ON_GPU, abstract_h100
 
 
 def test_every_op_passes():
@@ -29,6 +31,21 @@ def test_it_names_the_back_end_that_ran(kernel, monkeypatch, capsys):
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", kernel)
     assert run_alone("softmax", monkeypatch) == 0
     assert f" {kernel} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("backend", ["pallas_triton", "triton"])
+def test_every_case_lowers_for_an_h100(backend, monkeypatch):
+    if backend == "triton" and importlib.util.find_spec("jax_triton") is None:
+        pytest.skip("needs jax-triton")
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", backend)
+    for case in self_check.cases(4):
+        cotangents = self_check.floats(jax.eval_shape(case.plain, *case.inputs))
+        with abstract_h100():
+            calls = jaxfused.explain(
+                self_check.both_directions, case.fused, case.inputs, cotangents
+            )
+        directions = 0 if case.name == "routing_bitmatrix" else 2 if cotangents else 1
+        assert [call.implementation for call in calls] == [backend] * directions, case.name
 
 
 def with_wrong_gradient(y):
