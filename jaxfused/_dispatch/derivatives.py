@@ -36,7 +36,7 @@ def _forward(request: Any, wanted: WantedTypes, *arrays: jax.Array) -> tuple[Arr
     return results, {name: at_hand[name] for name in keeps if name in at_hand}
 
 
-def _backward(request: Any, wanted: WantedTypes, kept: Arrays, cotangents: Arrays) -> Values:
+def _backward(request: Any, wanted: WantedTypes, kept: Arrays, cotangents: Arrays) -> Any:
     def apply(op: Op, **operands: jax.Array) -> Arrays:
         backward = dataclasses.replace(request, op=op, operands=tuple(operands))
         return bind(backward, list(operands.values()))

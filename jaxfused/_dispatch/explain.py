@@ -52,7 +52,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arrays = {number: leaf for number, leaf in enumerate(leaves) if isinstance(leaf, traced)}
 
     def program(arrays: dict[int, jax.Array]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(*leaf) for leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(*leaf) for leaf in enumerate(leaves)])
         return fn(*args, **kwargs)
 
     device = jax.sharding.get_abstract_mesh().abstract_device

@@ -196,7 +196,7 @@ class MaskedSoftmaxBackward(_Attention):
 
         if y is None:
             p, sunk, slope = self._probabilities(**inputs)
-            mass = 1
+            mass: Any = 1
         else:
             p, slope = widen(y), 1
             if sunk is not None:  # Its value is saved; its derivative is that of the remainder.

@@ -1,6 +1,7 @@
 """The "mosaic_gpu" back end."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 
@@ -8,7 +9,7 @@ from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.mosaic_gpu import tiling
 from jaxfused._kernels.programs import limits, rms_norm, softmax
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., None]] = {
     "softmax": softmax.forward,
     "softmax_backward": softmax.backward,
     "log_softmax": softmax.forward,
@@ -19,17 +20,19 @@ _KERNELS = {
 _LEAST_WIDTH = 8192
 # The widths at which it measured faster than the Triton kernels on an H100.
 _FASTER_AT = {
-    "softmax": range(24577, 2**20),
-    "softmax_backward": range(12289, 2**20),
-    "log_softmax": range(24577, 2**20),
-    "log_softmax_backward": range(12289, 2**20),
-    "rms_norm": range(16384, 2**20),
+    "softmax": [range(24577, 2**20)],
+    "softmax_backward": [range(12289, 2**20)],
+    "log_softmax": [range(24577, 2**20)],
+    "log_softmax_backward": [range(12289, 2**20)],
+    "rms_norm": [range(12289, 24577), range(32769, 2**20)],
 }
 
 
 def declines(call: Call) -> str | None:
     if call.op not in _KERNELS or "where" in call.operands:
         return "it covers softmax and log_softmax without `where`, and rms_norm"
+    if reason := limits.declines(call):
+        return reason
     if call.card.capability != 90:
         return f"it needs a Hopper card, and this is a {call.card.name}"
     if jax.__version_info__ < (0, 11, 2):
@@ -46,7 +49,7 @@ def declines(call: Call) -> str | None:
             return f"it needs one scale for all rows and nothing else shared, unlike {name}"
     if call.needs_64_bit_offsets:
         return "it takes arrays of fewer than 2^30 elements"
-    return limits.declines(call)
+    return None
 
 
 def discourages(call: Call) -> str | None:
@@ -54,7 +57,7 @@ def discourages(call: Call) -> str | None:
         return "its synchronisation has been checked on a GPU with JAX 0.11 only"
     if call.rows < call.card.multiprocessors // 2:
         return "Triton spreads a few rows over more of the card"
-    if call.width not in _FASTER_AT.get(call.op, ()):
+    if not any(call.width in widths for widths in _FASTER_AT.get(call.op, [])):
         return "Triton is as fast at this width"
     return None
 

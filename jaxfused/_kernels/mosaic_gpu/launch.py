@@ -38,12 +38,18 @@ def launch(
             return arrays[name].at[row if arrays[name].shape[0] > 1 else 0, pl.ds(start, piece)]
 
         def take(row: Any) -> None:
-            for name in operands:
-                source, target = piece_of(name, row), shared[name].at[:piece]
-                plgpu.copy_gmem_to_smem(source, target, arrived, oob_mode=_IN_BOUNDS)
-            plgpu.barrier_wait(arrived)
+            def request(number: Any, length: int) -> None:
+                columns = pl.ds(number * cluster.chunk, length)
+                for name in operands:
+                    source, target = piece_of(name, row).at[columns], shared[name].at[columns]
+                    plgpu.copy_gmem_to_smem(source, target, arrived.at[number], oob_mode=_IN_BOUNDS)
+
+            # A barrier for each chunk lets the first pass begin while the rest is on its way.
+            tiles.for_each_chunk(cluster, request)
             results = {name: piece_of(name, row) for name in types}
-            tile = tiles.ClusterTile(call, cluster, shared, results, mailbox, share - start)
+            tile = tiles.ClusterTile(
+                call, cluster, shared, results, mailbox, arrived, share - start
+            )
             body(tile)
             tile.finish()
 
@@ -65,7 +71,7 @@ def launch(
 
     length = cluster.chunks * cluster.chunk
     buffers = {home: plgpu.SMEM((length,), call.arrays[home].dtype) for home in homes.values()}
-    clustered = {"cluster": (cluster.blocks,), "cluster_names": (tiles.BLOCK_AXIS,)}
+    clustered: Any = {"cluster": (cluster.blocks,), "cluster_names": (tiles.BLOCK_AXIS,)}
     outputs = plgpu.kernel(
         kernel,
         kernel_name=f"jaxfused_{call.op}_cluster",
@@ -75,10 +81,11 @@ def launch(
         scratch_types={
             "buffers": buffers,
             "mailbox": plgpu.SMEM((4,), jnp.float32),
-            "arrived": plgpu.Barrier(num_arrivals=len(operands)),
+            "arrived": plgpu.Barrier(num_arrivals=len(operands), num_barriers=cluster.chunks),
         },
         compiler_params=plgpu.CompilerParams(
-            approx_math=tiles.exp_is_cheap(call), lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=tiles.exp_is_cheap(call),
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=interpret,
         **(clustered if cluster.blocks > 1 else {}),

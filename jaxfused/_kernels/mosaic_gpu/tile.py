@@ -42,6 +42,12 @@ def chunk_layout(call: Call, cluster: Cluster) -> Any:
     return plgpu.Layout.WG_STRIDED((cluster.chunk,), vec_size=16 // call.main.dtype.itemsize)
 
 
+def for_each_chunk(cluster: Cluster, visit: Callable[[Any, int], None]) -> None:
+    """Call `visit` with each chunk's number and length."""
+    pl.loop(0, cluster.chunks - 1)(lambda number: visit(number, cluster.chunk))
+    visit(cluster.chunks - 1, cluster.tail)
+
+
 class _Chunk:
     """Past the end of the piece, the last chunk holds whatever shared memory did."""
 
@@ -59,7 +65,14 @@ class _Chunk:
 
 class ClusterTile:
     def __init__(
-        self, call: Call, cluster: Cluster, shared: Refs, results: Refs, mailbox: Any, repeated: Any
+        self,
+        call: Call,
+        cluster: Cluster,
+        shared: Refs,
+        results: Refs,
+        mailbox: Any,
+        arrived: Any,
+        repeated: Any,
     ) -> None:
         """`shared` and `results` hold this block's piece, in shared and in global memory.
 
@@ -68,8 +81,7 @@ class ClusterTile:
         self.call, self.cluster, self.width = call, cluster, call.width
         self.shared, self.layout = shared, chunk_layout(call, cluster)
         self._results, self._mailbox, self._repeated = results, mailbox, repeated
-        self._last = cluster.chunks - 1
-        self._tail = cluster.piece - self._last * cluster.chunk
+        self._arrived = arrived  # Each chunk's barrier, until the first pass has waited on them.
 
     def has(self, name: str) -> bool:
         return name in self.call.arrays
@@ -81,14 +93,21 @@ class ClusterTile:
         """Combine each term's chunks lane by lane, over the columns that are this block's own."""
         lanes = plgpu.broadcasted_iota(jnp.int32, (self.cluster.chunk,), 0, layout=self.layout)
 
+        last, arrived, self._arrived = self.cluster.chunks - 1, self._arrived, None
+
+        def terms_at(number: Any) -> Sequence[jax.Array]:
+            if arrived is not None:
+                plgpu.barrier_wait(arrived.at[number])
+            return terms(_Chunk(self, number))
+
         def masked(number: int, own: jax.Array) -> list[jax.Array]:
-            return [jnp.where(own, term, neutral) for term in terms(_Chunk(self, number))]
+            return [jnp.where(own, term, neutral) for term in terms_at(number)]
 
         def step(number: Any, state: list[jax.Array]) -> list[jax.Array]:
-            return list(map(combine, state, terms(_Chunk(self, number))))
+            return list(map(combine, state, terms_at(number)))
 
-        state = lax.fori_loop(1, self._last, step, masked(0, lanes >= self._repeated))
-        return list(map(combine, state, masked(self._last, lanes < self._tail)))
+        state = lax.fori_loop(1, last, step, masked(0, lanes >= self._repeated))
+        return list(map(combine, state, masked(last, lanes < self.cluster.tail)))
 
     def _piece_sums(self, terms: Terms) -> list[jax.Array]:
         return [lanes.sum() for lanes in self._fold(jnp.add, terms, 0.0)]
@@ -146,5 +165,4 @@ class ClusterTile:
                     self.shared[name].at[columns], self._results[name].at[columns]
                 )
 
-        pl.loop(0, self._last)(lambda number: store_chunk(number, self.cluster.chunk))
-        store_chunk(self._last, self._tail)
+        for_each_chunk(self.cluster, store_chunk)

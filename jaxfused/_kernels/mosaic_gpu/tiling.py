@@ -24,6 +24,11 @@ class Cluster:
     def chunks(self) -> int:
         return ceil_div(self.piece, self.chunk)
 
+    @property
+    def tail(self) -> int:
+        """The last chunk's length."""
+        return self.piece - (self.chunks - 1) * self.chunk
+
 
 def buffer_of(call: Call) -> dict[str, str]:
     """Whose shared memory each array uses. A result overwrites the main operand where it can."""
@@ -53,4 +58,8 @@ def for_call(call: Call) -> Cluster:
     if call.sums:
         at_once = call.card.multiprocessors * (_SHARED_BYTES // block_bytes(blocks)) // blocks
         parts = clamp(call.rows // 3, 1, at_once)
-    return Cluster(blocks, piece, 4096 if piece > 2**14 and piece % 4096 == 0 else 2048, parts)
+    # With few blocks on a multiprocessor, each needs more independent work a thread.
+    long_chunks = (
+        call.main.dtype.itemsize == 2 and block_bytes(blocks) > 56 * 1024 and not call.sums
+    )
+    return Cluster(blocks, piece, 4096 if long_chunks else 2048, parts)

@@ -9,7 +9,7 @@ from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.programs.selection import best_columns, ranks, slots
 from jaxfused._kernels.router import Router, competing
 from jaxfused._kernels.tiles.layout import divide
-from jaxfused._kernels.tiles.machine import both, loop
+from jaxfused._kernels.tiles.machine import FAST_RECIPROCAL, both, loop
 from jaxfused._kernels.tiles.rows import Chunk, below, iota
 from jaxfused._kernels.tiles.tile import Tile, row_sum
 from jaxfused._kernels.tiles.tiling import next_power_of_two
@@ -26,7 +26,13 @@ def _softmax_row(tile: Tile) -> Any:
 def _ranking(tile: Tile, chunk: Chunk, router: Router, row: Any) -> jax.Array:
     if not tile.has("bias"):
         return chunk.raw("logits", -jnp.inf)
-    return competing(router.scores(chunk.load("logits", -jnp.inf), row) + chunk.load("bias"))
+    logits = chunk.load("logits", -jnp.inf)
+    if router.score == "sigmoid":
+        # Within 2e-7. The library's would take half as long as the selection itself.
+        scores = tile.rows.machine.instruction(FAST_RECIPROCAL, 1 + tile.exp(-logits, cheap=True))
+    else:
+        scores = router.scores(logits, row)
+    return competing(scores + chunk.load("bias"))
 
 
 def _choose(tile: Tile, router: Router, row: Any) -> jax.Array:

@@ -52,16 +52,16 @@ def best_columns(
     `ranks` and `columns` are lists of chunks.
     """
     low_bits = np.uint32(2**_COLUMN_BITS - 1)
-    if rank_bits > 32 - _COLUMN_BITS:
-        # No room for the column. The count of distinct winners above a rank orders it as well.
-        def demote(number: Any, best: jax.Array, levels: list[jax.Array]) -> list[jax.Array]:
-            level = jnp.uint32(number + 1) << _COLUMN_BITS
-            return [jnp.where(r > best, level, old) for r, old in zip(ranks, levels, strict=True)]
-
-        ranks = _ascending(ranks, k, demote, [jnp.zeros_like(rank) for rank in ranks])
+    numbers = [column.astype(jnp.uint32) for column in columns]
+    if rank_bits <= 32 - _COLUMN_BITS:
+        keys = [rank & ~low_bits | number for rank, number in zip(ranks, numbers, strict=True)]
     else:
-        ranks = [rank & ~low_bits for rank in ranks]
-    keys = [rank | column.astype(jnp.uint32) for rank, column in zip(ranks, columns, strict=True)]
+        # No room for the column. The count of distinct winners above a rank orders it as well.
+        def demote(_: Any, best: jax.Array, keys: list[jax.Array]) -> list[jax.Array]:
+            pairs = zip(ranks, keys, strict=True)
+            return [jnp.where(rank > best, key + (low_bits + 1), key) for rank, key in pairs]
+
+        keys = _ascending(ranks, k, demote, [jnp.broadcast_to(n, ranks[0].shape) for n in numbers])
 
     def record(slot: Any, best: jax.Array, winners: jax.Array) -> jax.Array:
         return jnp.where(slots(k) == slot, best, winners)
@@ -73,15 +73,14 @@ def best_columns(
 def _ascending(keys: Sequence[jax.Array], count: int, visit: Callable[..., Any], state: Any) -> Any:
     """Fold `visit(number, key, state)` over each row's `count` smallest distinct keys.
 
-    If there are fewer, the largest is visited again.
+    If there are fewer, it starts over.
     """
 
     def step(number: Any, carry: Any) -> Any:
-        floor, previous, state = carry
+        floor, state = carry
         # Keys under the floor wrap around to the top, so winners need not be struck out.
         gaps = functools.reduce(jnp.minimum, (key - floor for key in keys))
-        best = jnp.maximum(floor + gaps.min(-1, keepdims=True), previous)
-        return best + 1, best, visit(number, best, state)
+        best = floor + gaps.min(-1, keepdims=True)
+        return best + 1, visit(number, best, state)
 
-    zeros = jnp.zeros((keys[0].shape[0], 1), jnp.uint32)
-    return loop(count, step, (zeros, zeros, state))[-1]
+    return loop(count, step, (jnp.zeros((keys[0].shape[0], 1), jnp.uint32), state))[1]

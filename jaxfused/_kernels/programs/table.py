@@ -38,7 +38,7 @@ def _attention_tiles(call: Call) -> Tiling:
     held = {"masked_softmax": 1}.get(call.op, 2 if "y" in call.operands else 3)
     tiles = tiling.for_normalising(call, held)
     # Each band adds to the compile time, so only the heaviest arithmetic gets four.
-    heavy = held == 3 and not call.sums
+    heavy = not call.sums and (held == 3 or not call.operands.keys().isdisjoint(["mask", "bias"]))
     return tiling.with_bands(call, tiles, call.options["window"], most=4 if heavy else 2)
 
 

@@ -27,6 +27,7 @@ def within(tile: Tile, first: Any, last: Any, body: Callable[[Tile], None]) -> N
     start = round_up(jnp.maximum(first, 0).max() - 15, 16) if moves else 0
     end = tile.width if last is None else jnp.minimum(last + 1, tile.width).max()
     full_rows = [name for name in call.results if call.width_of(name) == tile.width]
+    zeros = jnp.zeros((tiling.rows if tiling.parts else 1, tiling.chunk), jnp.float32)
 
     def run(chunks: int) -> list[jax.Array]:
         narrow = dataclasses.replace(tiling, chunks=chunks)
@@ -35,7 +36,7 @@ def within(tile: Tile, first: Any, last: Any, body: Callable[[Tile], None]) -> N
         for chunk in tile.chunks if moves else tile.chunks[chunks:]:
             outside = (chunk.columns < start) | (chunk.columns >= start + narrow.span)
             rest = Chunk(tile.rows, chunk.columns, both(chunk.inside, outside if moves else None))
-            band.put(rest, dict.fromkeys(full_rows, tile.zeros(1)[0]))
+            band.put(rest, dict.fromkeys(full_rows, zeros))
         return band.summands
 
     choice = sum(jnp.int32(end - start > chunks * tiling.chunk) for chunks in tiling.bands[:-1])

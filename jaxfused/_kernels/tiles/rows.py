@@ -86,7 +86,7 @@ class Rows:
     def read(
         self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
     ) -> jax.Array:
-        """Like `Machine.load`. A value that rows or columns share is read once."""
+        """Like `Machine.load`. A value that all columns share is read once."""
         exist = self.exist if offsets.shape[0] == self.count else None
         if mask is not None and self.call.width_of(name) == 1:
             values = self.machine.load(name, offsets, exist, fill)
@@ -133,8 +133,13 @@ class Chunk:
 
     def raw(self, name: str, fill: Any = 0, needed: Mask = None) -> jax.Array:
         if name not in self.loaded:
-            mask, last_use = both(self.inside, needed), self._is_last_use(name)
-            self.loaded[name] = self.rows.read(name, self._offsets(name), mask, fill, last_use)
+            rows, offsets = self.rows, self._offsets(name)
+            if offsets.shape[1] > 1 and not rows.call.strided:
+                # Each row reads a shared operand for itself, from the L1 cache. Read once, it
+                # would get a layout of its own, and tiles would go through shared memory to match.
+                offsets = jnp.broadcast_to(offsets, (rows.count, offsets.shape[1]))
+            mask = both(self.inside, needed)
+            self.loaded[name] = rows.read(name, offsets, mask, fill, self._is_last_use(name))
         return self.loaded[name]
 
     def _is_last_use(self, name: str) -> bool:

@@ -152,7 +152,7 @@ class Tile:
 
         if self._held:
             peak = row_peak(highest(self._held), *map(logits, self._edges))
-            sums = under(peak, self._held)
+            sums: Values = under(peak, self._held)
         else:
             scaled = 1 + self._count(weights)
             zeros = self.zeros(scaled + self._count(plain))
@@ -205,7 +205,7 @@ class Tile:
             elif self.has(name):
                 chunk.store(name, values)
 
-    def store_per_row(self, **results: jax.Array) -> None:
+    def store_per_row(self, **results: Any) -> None:
         """Store one value a row in those `results` that the call has."""
         for name, values in results.items():
             if self.has(name):

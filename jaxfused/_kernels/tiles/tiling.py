@@ -5,6 +5,7 @@ The constants were measured on an H100; docs/design.md has the reasoning.
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.tiles.layout import Layout
@@ -77,7 +78,9 @@ def for_reducing(call: Call) -> Tiling:
         return for_normalising(call, held=1)
     if call.width % VECTOR or call.rows < 2 * call.card.multiprocessors:
         return _realigned(call, _split(call, warps=4))
-    return _streamed(call, 1, 2048, 4, warps=8)
+    # Enough programs that the last of them to finish are a small share of the work.
+    spans = ceil_div(16 * call.card.multiprocessors, call.rows)
+    return _in_spans(_streamed(call, 1, 2048, 4, warps=8), spans)
 
 
 def for_mapping(call: Call, realign: bool = True) -> Tiling:
@@ -100,25 +103,43 @@ def for_selecting(call: Call, width: int, one_chunk: bool = False) -> Tiling:
     if crowded and threads == 16:
         threads = WARP  # A whole warp reduces integers in one instruction.
     chunk = min(threads * vector, padded) if crowded else padded
+    if crowded and -width % chunk > width // 8:
+        chunk //= 2
     warps = 4 if threads == 1 else ceil_div(threads, WARP)
-    rows = max(warps * WARP // threads, 1024 // padded if crowded and threads > 1 else 1)
+    rows = max(
+        warps * WARP // threads,
+        _previous_power_of_two(1536 // width) if crowded and threads == WARP else 1,
+    )
     return _covering(width, min(rows, next_power_of_two(call.rows)), chunk, warps)
 
 
-def with_bands(call: Call, tiling: Tiling, window: tuple[int | None, ...], most: int) -> Tiling:
+def with_bands(call: Call, tiling: Tiling, window: tuple[Any, Any], most: int) -> Tiling:
     """`tiling`, able to skip the arithmetic outside a row's window in up to `most` ways."""
-    layout = Layout(call)
+    layout, (left, right) = Layout(call), window
     one_query = tiling.rows == 1 or -2 not in layout.along
     plain = tiling.steps == tiling.spans == 1 and not (tiling.realigned or tiling.reloads)
     if window == (None, None) or call.width <= 512 or not (one_query and plain):
         return tiling
-    chunk = next_power_of_two(call.width) // 4
+    two_sided, sharing = left is not None and right is not None, layout.count(layout.along)
+    if (
+        two_sided
+        and tiling.parts
+        and sharing <= 4
+        and -2 not in layout.along
+        and call.width <= 4096
+    ):
+        # One tile can take all the rows of the sum, and is then free to follow the window.
+        rows = next_power_of_two(sharing)
+        tiling = dataclasses.replace(
+            tiling, rows=rows, warps=rows * tiling.warps // 2 or 1, parts=None
+        )
+    moves = two_sided and not tiling.parts
+    chunk = max(next_power_of_two(call.width) // 4, 256)
     count = ceil_div(call.width, chunk)
-    left, right = window
-    if left is None or right is None or tiling.parts:
-        bands = {ceil_div(count * share, most) for share in range(1, most + 1)}
-    else:
+    if moves:
         bands = {min(ceil_div(left + right + 16, chunk), count)}
+    else:
+        bands = {ceil_div(count * share, most) for share in range(1, most + 1)}
     warps = min(tiling.warps, max(chunk * tiling.rows // (WARP * 4), 1))
     return dataclasses.replace(
         tiling, chunk=chunk, chunks=count, warps=warps, bands=tuple(sorted(bands))
@@ -131,6 +152,12 @@ def _covering(width: int, rows: int, chunk: int, warps: int) -> Tiling:
 
 def _streamed(call: Call, rows: int, chunk: int, chunks: int, warps: int) -> Tiling:
     return Tiling(rows, chunk, chunks, warps, steps=ceil_div(call.width, chunk * chunks))
+
+
+def _in_spans(streamed: Tiling, most: int) -> Tiling:
+    """`streamed`, with its steps shared among up to `most` programs."""
+    steps = ceil_div(streamed.steps, clamp(min(most, streamed.steps // 2), 1, _MOST_SPANS))
+    return dataclasses.replace(streamed, steps=steps, spans=ceil_div(streamed.steps, steps))
 
 
 def _realigned(call: Call, tiling: Tiling) -> Tiling:
@@ -177,12 +204,8 @@ def _strided(call: Call) -> Tiling:
         rows = min(max(rows, 1024 // padded), next_power_of_two(call.rows))
         return _covering(call.width, rows, max(padded // 4, 1), clamp(rows * padded // 1024, 4, 8))
     chunk = 4096 // rows
-    streamed = _streamed(call, rows, chunk, 2, warps=16)
-    spans = min(call.card.multiprocessors // ceil_div(call.rows, rows), streamed.steps // 2)
-    if spans < 2:
-        return streamed
-    steps = ceil_div(streamed.steps, spans)
-    return dataclasses.replace(streamed, steps=steps, spans=ceil_div(streamed.steps, steps))
+    spans = call.card.multiprocessors // ceil_div(call.rows, rows)
+    return _in_spans(_streamed(call, rows, chunk, 2, warps=16), spans)
 
 
 def _summing(call: Call, held: int) -> Tiling:
@@ -193,10 +216,7 @@ def _summing(call: Call, held: int) -> Tiling:
         tiling = _strided(call)
         if tiling.steps > 1 or tiling.spans > 1:
             return tiling
-    elif count == 2 and call.width * held <= 2**14:
-        single = _in_registers(call, 10)
-        return dataclasses.replace(single, rows=2, warps=min(2 * single.warps, 16))
-    elif call.width <= 512:
+    elif call.width <= 384:
         tiling = _in_registers(call, VECTOR, warps=8)
     elif call.width <= 2**14:
         tiling = _long_summed_rows(call)
@@ -206,13 +226,13 @@ def _summing(call: Call, held: int) -> Tiling:
             return tiling
         tiling = Tiling(1, 2048, 1, warps=8, spans=ceil_div(call.width, 2048))
 
-    # As many programs as can run at once, and few enough that their sums are less than the input.
-    at_once = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
-    others = layout.count(layout.apart) * tiling.spans
-    wanted = at_once * call.card.multiprocessors // others
-    return dataclasses.replace(
-        tiling, parts=clamp(min(wanted, count // 3), 1, ceil_div(count, tiling.rows))
-    )
+    fitting = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
+    wave = fitting * call.card.multiprocessors // (layout.count(layout.apart) * tiling.spans) or 1
+    # Where their sums cost little, several waves of programs forgive a wrong guess at one.
+    parts = wave * clamp(count // (128 * wave), 1, 8)
+    # The sums stay smaller than the input, unless both are tiny.
+    parts = min(parts, max(count // 3, 2**17 // (layout.count(layout.apart) * call.width)))
+    return dataclasses.replace(tiling, parts=clamp(parts, 1, ceil_div(count, tiling.rows)))
 
 
 def _long_summed_rows(call: Call) -> Tiling:
@@ -221,8 +241,9 @@ def _long_summed_rows(call: Call) -> Tiling:
         return _covering(
             call.width, 1, max(warps * WARP, next_power_of_two(call.width) // 8), warps
         )
-    warps = min(_previous_power_of_two(call.width // (WARP * 16)), 16)
-    options = [_covering(call.width, 1, w * WARP * VECTOR, w) for w in (warps, max(warps // 2, 1))]
+    most = min(next_power_of_two(call.width) // (WARP * 16), 16)
+    choices = [warps for warps in (most, most // 2, most // 4) if warps]
+    options = [_covering(call.width, 1, warps * WARP * VECTOR, warps) for warps in choices]
     fitting = [
         t for t in options if _registers(call, t) <= min(256, _REGISTERS // (t.warps * WARP))
     ]
@@ -235,4 +256,4 @@ def _registers(call: Call, tiling: Tiling) -> int:
     """About what a thread needs for its sums, its tile and the next one as it arrives."""
     size = call.rows * call.width
     fetched = sum(array.dtype.itemsize for array in call.operands.values() if array.size == size)
-    return 16 + tiling.per_thread * (4 + fetched // 2)
+    return max(16 + tiling.per_thread * (4 + fetched // 2), 64)

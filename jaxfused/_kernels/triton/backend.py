@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import linecache
 from typing import Any
 
@@ -19,12 +18,7 @@ from jaxfused._kernels.triton.source import triton_source
 
 declines, discourages = limits.declines, limits.discourages
 
-# jax-triton 0.4 renamed this keyword.
-_RESULTS = (
-    "out_type"
-    if "out_type" in inspect.signature(jax_triton.triton_call).parameters
-    else "out_shape"
-)
+_IS_0_3 = jax_triton.__version_info__ < (0, 4)
 
 
 def run(call: Call, operands: Arrays) -> Arrays:
@@ -33,6 +27,14 @@ def run(call: Call, operands: Arrays) -> Arrays:
 
 def _launch(capability: int, kernel: Kernel, operands: Arrays) -> Arrays:
     types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in operands.items()}
+    flat = [
+        jax.ShapeDtypeStruct((result.size,), result.dtype) for result in kernel.results.values()
+    ]
+    versioned: dict[str, Any] = (
+        {"out_shape": flat}
+        if _IS_0_3
+        else {"out_type": flat, "backend_options": {"enable_fp_fusion": True}}
+    )
     results = jax_triton.triton_call(
         *operands.values(),
         kernel=_jit(kernel.name, triton_source(kernel, types)),
@@ -41,7 +43,7 @@ def _launch(capability: int, kernel: Kernel, operands: Arrays) -> Arrays:
         num_warps=kernel.warps,
         num_stages=1,
         compute_capability=capability,
-        **{_RESULTS: [jax.ShapeDtypeStruct((r.size,), r.dtype) for r in kernel.results.values()]},
+        **versioned,
     )
     return dict(zip(kernel.results, results, strict=True))
 
