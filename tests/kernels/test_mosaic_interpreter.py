@@ -1,0 +1,85 @@
+"""The Mosaic kernels under Mosaic's own interpreter, which also looks for races.
+
+It has neither a peer's shared memory nor the hardware's cluster barrier, so it runs clusters of
+one block. tests/ops/test_races.py runs the larger ones on a GPU.
+"""
+
+import dataclasses
+import functools
+import importlib
+
+import jax
+import pytest
+
+from jaxfused._kernels.mosaic_gpu import backend, tiling
+from tests.kernels.planning import planned_calls
+from tests.kernels.variants import VARIANTS
+from tests.ops.harness import oracle_of, random_cotangent
+from tests.support import assert_close, normal
+
+pytestmark = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2"
+)
+
+ROWS = 3
+PARTS = 2  # Of a sum over rows: one cluster takes two rows, and reuses its shared memory.
+
+
+@pytest.fixture
+def interpret(monkeypatch):
+    """Runs a call on one block a row, and returns its results and whether it had a race."""
+    plgpu = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+    detector = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
+    launch = importlib.import_module("jaxfused._kernels.mosaic_gpu.launch")
+    params, for_call = plgpu.InterpretGPUParams(detect_races=True), tiling.for_call
+
+    def one_block(call):
+        parts = PARTS if call.sums else call.rows
+        return dataclasses.replace(for_call(call), blocks=1, piece=call.width, parts=parts)
+
+    def run(call, arrays):
+        assert backend.declines(call) is None
+        operands = {name: arrays[name].reshape(a.shape) for name, a in call.operands.items()}
+        # The interpreter works through host callbacks.
+        with jax.default_device(jax.devices("cpu")[0]):
+            results = jax.device_get(jax.jit(functools.partial(backend.run, call))(operands))
+        results = {name: results[name].reshape(a.shape) for name, a in call.results.items()}
+        return results, detector.get_races().races_found
+
+    monkeypatch.setattr(launch, "launch", functools.partial(launch.launch, interpret=params))
+    monkeypatch.setattr(tiling, "for_call", one_block)
+    return run
+
+
+def run_both_directions(interpret, variant, dtype, width):
+    """Checks values and gradients, and returns whether either direction had a race."""
+    shape = (1, ROWS, width)
+    op, arguments = VARIANTS[variant](normal(shape, dtype, std=2))
+    forward, backward = planned_calls(variant, dtype, shape)
+    [expected], gradients_for = oracle_of(op)(**arguments)
+    dy = random_cotangent(shape)
+
+    outputs, forward_raced = interpret(forward, arguments)
+    assert_close(outputs["y"], expected.value, size=expected.size)
+    gradients, backward_raced = interpret(backward, arguments | outputs | {"dy": dy.astype(dtype)})
+    for name, want in gradients_for(dy).items():
+        gradient = gradients[f"d{name}"].reshape(want.value.shape)
+        assert_close(gradient, want.value, axis=want.axis, size=want.size, slack=2, name=name)
+    return forward_raced or backward_raced
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "width"),
+    [
+        ("softmax", "float32", 8192 + tiling.LINE),
+        ("log_softmax", "bfloat16", 8192),
+        ("rms_norm", "bfloat16", 8192 + tiling.LINE),
+    ],
+)
+def test_one_block_is_right_and_has_no_race(variant, dtype, width, interpret):
+    assert not run_both_directions(interpret, variant, dtype, width)
+
+
+def test_the_detector_notices_a_missing_fence(interpret, monkeypatch):
+    monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
+    assert run_both_directions(interpret, "softmax", "bfloat16", 8192)

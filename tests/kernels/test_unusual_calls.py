@@ -1,0 +1,52 @@
+"""Calls whose cost or addressing does not follow from their rows and width alone."""
+
+import jax
+import jax.extend.core
+import numpy as np
+import pytest
+
+import jaxfused
+from jaxfused._kernels.pallas_triton import compiled
+from jaxfused._kernels.triton.source import _TracedMachine
+from tests.ops import oracles
+from tests.ops.calls import cross_entropy
+from tests.ops.harness import integers
+from tests.support import abstract_h100, assert_close, normal
+
+MOST_PER_THREAD = 128
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("width", [1001, 9001])
+def test_shared_logits_leave_no_array_full_size(width, kernel):
+    logits, labels = normal((3, width)), integers((2, 3), 0, width)
+    losses = jax.vmap(lambda labels: cross_entropy(logits, labels, implementation=kernel))(labels)
+    repeated = np.broadcast_to(logits, (2, 3, width))
+    [expected], _ = oracles.softmax_cross_entropy_with_integer_labels(repeated, labels)
+    assert_close(losses, expected.value)
+
+
+def sizes_in(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield from (result.aval.size for result in eqn.outvars)
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from sizes_in(inner)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "axis"), [((8, 65_536), 20_000, 1), ((32_768, 64), 20_000, 0)], ids=str
+)
+def test_a_large_k_gets_no_kernel_too_large_to_compile(shape, k, axis, monkeypatch):
+    def measured(kernel, operands):
+        traced = jax.make_jaxpr(
+            lambda: kernel.body(_TracedMachine({**operands, **kernel.results}))
+        )()
+        assert max(sizes_in(traced.jaxpr)) <= MOST_PER_THREAD * 32 * kernel.warps, kernel.name
+        return launch(kernel, operands)
+
+    launch = compiled.launch
+    monkeypatch.setattr(compiled, "launch", measured)
+    gradient = jax.grad(lambda x: jaxfused.top_k(x, k, axis=axis)[0].sum())
+    with abstract_h100():
+        records = jaxfused.explain(gradient, jax.ShapeDtypeStruct(shape, "bfloat16"))
+    assert [record.op for record in records] == ["top_k", "top_k_backward"]
