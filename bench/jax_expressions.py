@@ -122,7 +122,9 @@ def _dispatch_plan(x: jax.Array, num_experts: int) -> tuple[jax.Array, ...]:
 
 def _cross_entropy(x: jax.Array, labels: jax.Array) -> jax.Array:
     logits = x.astype(jnp.float32)
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+    # A gather would make the gradient a scatter, which XLA runs far slower.
+    is_label = jnp.arange(x.shape[-1]) == labels[:, None]
+    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
 
 
 def _tokamax_rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:

@@ -5,21 +5,10 @@ import os
 
 import jax
 from jax import lax
-from jax.interpreters import ad, batching, mlir
 
-from jaxfused._dispatch import backends, compat, derivatives, lowering, primitive
+from jaxfused._dispatch import backends, compat, primitive
 from jaxfused._dispatch.op import Op, Request
 from jaxfused._kernels.call import Arrays
-
-for twin in primitive.PRIMITIVES.values():
-    twin.multiple_results = True
-    twin.def_impl(primitive.evaluate)
-    twin.def_abstract_eval(primitive.abstract_eval)
-    batching.primitive_batchers[twin] = primitive.batch
-    ad.primitive_jvps[twin] = derivatives.jvp
-    ad.primitive_transposes[twin] = derivatives.transpose
-    mlir.register_lowering(twin, functools.partial(lowering.lower, cuda=False))
-    mlir.register_lowering(twin, functools.partial(lowering.lower, cuda=True), platform="cuda")
 
 
 def apply(op: Op, implementation: str | None, /, **operands: jax.Array | None) -> Arrays:

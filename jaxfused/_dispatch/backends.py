@@ -77,15 +77,15 @@ def requested(implementation: str | None) -> str | None:
 
 def fastest(call: Call) -> tuple[str, str]:
     """The default implementation for a call on a GPU, and the reason."""
-    reasons: list[str] = []
+    missing: list[str] = []
+    refusals: list[str] = []
     for name, backend in BACKENDS.items():
         if not backend.needs_gpu:
             continue
         reason = backend.passes(call)
         if reason is None:
-            return name, "; ".join(reasons) or "the fastest for this call"
-        # A missing stand-in matters only if what it stands in for is missing too.
-        irrelevant = reason == backend.if_missing and reasons and reasons != [_PALLAS_TRITON[1]]
-        if not (backend.specialist or irrelevant or reason in reasons):
-            reasons.append(reason)
-    return "xla", "; ".join(reasons)
+            return name, "; ".join(missing + refusals) or "the fastest for this call"
+        if not backend.specialist:
+            (missing if reason == backend.if_missing else refusals).append(reason)
+    # What is not installed matters only if nothing that is had its say.
+    return "xla", "; ".join(dict.fromkeys(refusals or missing))

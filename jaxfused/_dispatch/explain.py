@@ -76,7 +76,7 @@ def note(call: Call, implementation: str, reason: str) -> None:
     """
     records = _records.get(None)
     if records is not None:
-        mark = stablehlo.ConstantOp(ir.DenseElementsAttr.get(np.int32([0])))  # type: ignore[arg-type]
+        mark = stablehlo.CreateTokenOp()  # Any operation that does nothing.
         mark.attributes[_MARK] = ir.StringAttr.get(str(len(records)))
         records.append(Record(call.op, call.main.shape, call.main.dtype, implementation, reason))
 

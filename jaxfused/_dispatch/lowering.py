@@ -10,7 +10,13 @@ from jax.interpreters import mlir
 from jaxfused._dispatch import backends, compat, explain, sharding
 from jaxfused._dispatch.backends import BACKENDS
 from jaxfused._dispatch.op import Request
-from jaxfused._dispatch.reference import mesh_of, reference, result_shapes, standard_promotion
+from jaxfused._dispatch.reference import (
+    mesh_of,
+    reference,
+    result_shapes,
+    splits_rows,
+    standard_promotion,
+)
 from jaxfused._kernels.call import H100, Call
 
 Context = mlir.LoweringRuleContext
@@ -21,7 +27,7 @@ def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[
     ctx = ctx.replace(avals_in=compat.without_varying_axes(ctx.avals_in))
     mesh = mesh_of(ctx.avals_in)
     only_explicit = mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
-    if only_explicit and not _splits_rows(ctx, request) and not _is_empty(ctx):
+    if only_explicit and not splits_rows(request, ctx.avals_in[0]) and not _is_empty(ctx):
         return mlir.lower_fun(sharding.over_explicit_mesh)(ctx, *values, request=request)
 
     call = _describe(ctx, request)
@@ -55,8 +61,8 @@ def _choose(ctx: Context, request: Request, call: Call, cuda: bool) -> tuple[str
     if obstacle := obstacle or BACKENDS[named].declines(call):
         raise ValueError(
             f"implementation={named!r} cannot run {call.op} on {call.main.dtype}"
-            f"{list(call.main.shape)}: {obstacle}. With implementation=None, jaxfused picks "
-            "one that can."
+            f"{list(call.main.shape)}: {obstacle}. With implementation=None and "
+            "JAXFUSED_IMPLEMENTATION unset, jaxfused picks one that can."
         )
     return named, "requested"
 
@@ -79,7 +85,7 @@ def _program_obstacle(ctx: Context, request: Request) -> str | None:
         return "the kernels need static shapes, and these are symbolic"
     if compat.is_one_device(ctx):
         return None
-    if _splits_rows(ctx, request):
+    if splits_rows(request, ctx.avals_in[0]):
         return "the reduced axis is sharded; shard the other axes instead"
     if mesh_of(ctx.avals_in).explicit_axes or mesh_of(ctx.avals_in).manual_axes:
         return "the mesh mixes Auto axes with others; make them all Explicit or Manual"
@@ -97,10 +103,6 @@ def _sizes(ctx: Any) -> list[Any]:
 
 def _is_empty(ctx: Context) -> bool:
     return 0 in _sizes(ctx)
-
-
-def _splits_rows(ctx: Any, request: Request) -> bool:
-    return any(ctx.avals_in[0].sharding.spec[axis] is not None for axis in request.op.axes)
 
 
 def _lower_kernel(ctx: Context, values: Sequence[Any], call: Call, name: str) -> Sequence[Any]:

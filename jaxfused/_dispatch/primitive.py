@@ -30,7 +30,9 @@ _compiled = jax.jit(bind_flat, static_argnames="request")
 
 
 def evaluate(*arrays: jax.Array, request: Request) -> list[jax.Array]:
-    with jax.disable_jit(False):  # The back end is chosen by lowering, so there has to be one.
+    # The back end is chosen by lowering, so there has to be one. JAX's checks for NaN would come
+    # back here to look for its source, and run on the results anyway.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _compiled(*arrays, request=request)
 
 

@@ -60,6 +60,12 @@ def row_spec(request: Request, avals: Sequence[Any]) -> list[Any]:
     return spec
 
 
+def splits_rows(request: Request, main: Any) -> bool:
+    """Whether an Explicit mesh spreads each row of the main operand over several devices."""
+    names = jax.tree.leaves([main.sharding.spec[axis] for axis in request.op.axes])
+    return any(main.sharding.mesh.shape[name] > 1 for name in names)
+
+
 def result_avals(request: Request, avals: Sequence[Any]) -> list[Any]:
     main, spec, mesh = avals[0], row_spec(request, avals), mesh_of(avals)
 

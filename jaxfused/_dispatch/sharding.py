@@ -46,7 +46,10 @@ def _per_device(
 def over_explicit_mesh(*arrays: jax.Array, request: Request) -> list[jax.Array]:
     avals = [jax.typeof(array) for array in arrays]
     mesh = mesh_of(avals)
-    local, in_specs, out_specs = _per_device(request, avals, row_spec(request, avals))
+    # Any mesh axis along a row has size 1 here.
+    dims = enumerate(row_spec(request, avals), -arrays[0].ndim)
+    spec = [None if axis in request.op.axes else names for axis, names in dims]
+    local, in_specs, out_specs = _per_device(request, avals, spec)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             local,

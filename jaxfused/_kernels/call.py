@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 Arrays = dict[str, jax.Array]
 Types = Mapping[str, jax.ShapeDtypeStruct]
+
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)  # What the kernels take.
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-Axes = int | slice | Iterable[int]
+from jaxfused._kernels.call import FLOATS
+from jaxfused._ops.checks import fits
 
-_KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+Axes = int | slice | Iterable[int]
 
 
 def have_kernel_dtypes(*arrays_or_dtypes: Any) -> bool:
     """Whether every argument is float32, bfloat16, float16 or None."""
-    return all(jnp.result_type(a) in _KERNEL_DTYPES for a in arrays_or_dtypes if a is not None)
+    return all(jnp.result_type(a) in FLOATS for a in arrays_or_dtypes if a is not None)
 
 
 def sorted_axes(axes: Axes, rank: int) -> tuple[int, ...]:
@@ -60,10 +61,5 @@ def attention_is_fusable(
         and key.shape[:-2] == value.shape[:-2] == (*batch, keys)
         and key.shape[-1] == depth
         and heads % key.shape[-2] == heads % value.shape[-2] == 0
-        and all(_broadcasts_to(a, logits_shape) for a in (bias, mask) if a is not None)
+        and all(fits(jnp.shape(a), logits_shape) for a in (bias, mask) if a is not None)
     )
-
-
-def _broadcasts_to(array: ArrayLike, shape: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(jnp.shape(array)), reversed(shape), strict=False)
-    return jnp.ndim(array) <= len(shape) and all(size in (1, full) for size, full in sizes)

@@ -16,7 +16,8 @@ Axis = int | Sequence[int] | None
 def array(name: str, value: Any) -> jax.Array:
     arraylike = isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number)
     if not (arraylike or hasattr(value, "__jax_array__")):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass an array: jnp.asarray({name}).")
+        how = f": jnp.asarray({name})" if type(value) in (list, tuple) else ""
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass an array{how}.")
     return jnp.asarray(value)
 
 
@@ -39,8 +40,11 @@ def integers(name: str, value: Any) -> jax.Array:
 
 def indices(name: str, value: Any) -> jax.Array:
     """Integers as int32. Any that do not fit stay out of every range."""
+    limits = jnp.iinfo(jnp.int32)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype.itemsize == 8:
+        value = np.clip(value.astype(np.float64), limits.min, limits.max).astype(np.int32)
     result = integers(name, value)
-    own, limits = jnp.iinfo(result.dtype), jnp.iinfo(jnp.int32)
+    own = jnp.iinfo(result.dtype)
     if own.max > limits.max:
         result = jnp.clip(result, max(own.min, limits.min), limits.max)
     return result.astype(jnp.int32)
@@ -59,11 +63,14 @@ def mask(name: str, value: Any, otherwise: str = "") -> jax.Array | None:
     return result
 
 
+def fits(own: Sequence[Any], shape: Sequence[Any]) -> bool:
+    """Whether the shape `own` broadcasts to `shape`."""
+    sizes = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(size in (1, full) for size, full in sizes)
+
+
 def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: str) -> None:
-    if value is None:
-        return
-    sizes = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
+    if value is not None and not fits(value.shape, shape):
         raise ValueError(
             f"{name} has shape {value.shape}, which does not broadcast to {tuple(shape)}, the "
             f"shape of {of}. Give it that shape, with 1 along any axis that it shares."
@@ -101,8 +108,11 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
     """A static, finite real number."""
     result = float(_static(name, value, "number", (jnp.integer, jnp.floating)))
-    if not (math.isfinite(result) and least <= result <= most):
-        raise ValueError(f"{name} is {result}. It must be finite and in [{least}, {most}].")
+    if not math.isfinite(result):
+        raise ValueError(f"{name} is {result}. It must be finite.")
+    if not least <= result <= most:
+        bound = f"at least {least}" if result < least else f"at most {most}"
+        raise ValueError(f"{name} is {result}. It must be {bound}.")
     return result
 
 
@@ -144,7 +154,7 @@ def axes(axis: Axis, rank: int) -> tuple[int, ...]:
     if not all(-rank <= one < rank for one in given):
         raise ValueError(
             f"axis {axis} is out of bounds for an array of {rank} dimensions. "
-            f"Use axes in [{-rank}, {rank})."
+            + (f"Use axes from {-rank} to {rank - 1}." if rank else "Give the array an axis.")
         )
     result = sorted({one % rank - rank for one in given})
     if len(result) < len(given):

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, DifferentiableOp, Op, Wanted
 from jaxfused._kernels.call import Arrays
 from jaxfused._ops import checks
-from jaxfused._ops.rows import gather, positions, widen
+from jaxfused._ops.rows import gather, peak_and_total, positions, widen
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -54,6 +53,8 @@ def softmax_cross_entropy_with_integer_labels(
     checks.broadcasts_to("labels", labels, rows, of="logits without its classes")
     where = checks.mask("where", where)
     if where is not None and where.ndim == len(rows):
+        meaning = "labels (a mask of classes needs the rank of logits)"
+        checks.broadcasts_to("where", where, rows, of=meaning)
         where = jnp.expand_dims(where, axes)
     if where is not None and 0 < where.ndim < logits.ndim:
         raise ValueError(
@@ -109,10 +110,6 @@ class _Loss(Op):
     def _capped(self, logits: jax.Array) -> jax.Array:
         return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
 
-    def _softmax_row(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        peak = lax.stop_gradient(logits.max(self.axes, keepdims=True, initial=-jnp.inf))
-        return peak, self._total(jnp.exp(logits - peak))
-
 
 @dataclass(frozen=True)
 class CrossEntropy(_Loss, DifferentiableOp):
@@ -122,7 +119,7 @@ class CrossEntropy(_Loss, DifferentiableOp):
     def reference(self, logits: jax.Array, labels: jax.Array, where: Any = None) -> Arrays:
         visible, classes, counts = self._rows(logits, labels, where)
         capped = self._capped(widen(logits))
-        peak, total = self._softmax_row(jnp.where(visible, capped, -jnp.inf))
+        peak, total = peak_and_total(jnp.where(visible, capped, -jnp.inf), self.axes)
         target = self._capped(widen(gather(logits, labels, self.axes[0]))) - peak
         if self.smoothing:
             spread = self._total(jnp.where(visible, capped - peak, 0)) / classes
@@ -159,7 +156,7 @@ class CrossEntropyBackward(_Loss):
             visible |= ~counts
         capped = self._capped(wide)
         shown = jnp.where(visible, capped, -jnp.inf)
-        peak, total = self._softmax_row(shown)
+        peak, total = peak_and_total(shown, self.axes)
         dlog_total = 1 + 2 * self.z_loss * (peak + jnp.log(total)) if self.z_loss else 1
         slopes = jnp.exp(shown - peak) * (dlog_total / total)
         slopes = jnp.where(is_label, slopes - (1 - self.smoothing), slopes)

@@ -61,9 +61,12 @@ def dispatch_plan(
         num_experts: How many experts there are.
         implementation: The back end. None picks the fastest that can run the call.
     """
-    indices = checks.indices("indices", indices).reshape(-1)
+    experts = checks.indices("indices", indices)
+    sharding = jax.typeof(experts).sharding
+    if any(sharding.spec):  # The sort is over all devices' tokens, so each needs them all.
+        experts = jax.sharding.reshard(experts, sharding.update(spec=jax.P()))
     op = Plan((-1,), checks.integer("num_experts", num_experts, least=1))
-    return DispatchPlan(**apply(op, implementation, indices=indices))
+    return DispatchPlan(**apply(op, implementation, indices=experts.reshape(-1)))
 
 
 @dataclass(frozen=True)

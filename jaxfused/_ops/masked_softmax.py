@@ -36,7 +36,8 @@ def masked_softmax(
 ) -> jax.Array:
     """Attention's softmax over the last axis: scale, cap, add the bias, hide, normalise.
 
-    A hidden entry is exactly 0 with gradient 0, and so is a row with nothing visible.
+    A hidden entry is exactly 0 with gradient 0, and so is a row with nothing visible. A `-inf` in
+    `x` hides nothing: a row of them is NaN, as in `jax.nn.softmax`.
 
     Args:
         x: Logits, `(..., queries, keys)`.
@@ -48,6 +49,7 @@ def masked_softmax(
         local_window_size: `(left, right)`, or one number for both: query `i` sees keys from
             `i - left` to `i + right`.
         sinks: One more logit a row that joins the denominator; broadcasts to `x.shape[:-1]`.
+            One for each head has shape `(heads, 1)`.
         dtype: The result's dtype. None means that of `x`.
         implementation: The back end. None picks the fastest that can run the call.
     """
@@ -71,7 +73,12 @@ def masked_softmax(
         factor = checks.number("scale", scale)
     if sinks is not None:
         sinks = checks.floats("sinks", sinks)
-        checks.broadcasts_to("sinks", sinks, shape[:-1], of="x without its last axis")
+        checks.broadcasts_to(
+            "sinks",
+            sinks,
+            shape[:-1],
+            of="x without its last axis (one sink a head is `sinks[:, None]`)",
+        )
         sinks = sinks[..., None]
 
     op = MaskedSoftmax((-1,), factor, checks.softcap(softcap), window, checks.dtype(dtype))
@@ -84,8 +91,8 @@ def _window(is_causal: bool, size: int | Sequence[int] | None) -> Window:
     if size is None:
         return None, 0 if is_causal else None
     sides = size if isinstance(size, Sequence) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"local_window_size is {size}. Pass one integer, or (left, right).")
+    if len(sides) != 2 or any(side is None for side in sides):
+        raise ValueError(f"local_window_size is {size}. Pass one integer, or two as (left, right).")
     # Capped, so that positions stay within int32.
     left, right = (min(checks.integer("local_window_size", side, 0), 2**30) for side in sides)
     return left, 0 if is_causal else right

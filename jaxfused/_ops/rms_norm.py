@@ -30,8 +30,8 @@ def rms_norm(
 
     Args:
         x: An array of any shape.
-        scale: One weight a feature, with the shape that `x` has along `axis`. Its gradient is
-            summed in float32, and is the same bit for bit on every run.
+        scale: One weight a feature, with the shape that `x` has along `axis`, in the order of
+            `x`'s own axes. Its gradient is summed in float32, the same bit for bit on every run.
         axis: The axis or axes that the mean is taken over.
         epsilon: Added to the mean square.
         scale_offset: Added to `scale`. Gemma uses 1.

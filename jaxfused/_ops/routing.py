@@ -13,7 +13,7 @@ from jaxfused._dispatch.op import Apply, DifferentiableOp, Op, Wanted
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.router import SCORES, Router, competing
 from jaxfused._ops import checks
-from jaxfused._ops.rows import gather, scatter, widen
+from jaxfused._ops.rows import gather, peak_and_total, scatter, widen
 
 
 class Routing(NamedTuple):
@@ -47,8 +47,8 @@ def top_k_routing(
         renormalize: Make the chosen scores sum to 1.
         selection_bias: `(experts,)`, added to the scores for ranking only. It has no gradient.
         num_groups: Split the experts into this many groups of neighbours.
-        top_groups: Only this many groups compete. A group counts as the sum of its two best
-            biased scores, or as its best score when there is no bias.
+        top_groups: Only this many groups compete; None keeps all. A group counts as the sum of
+            its two best biased scores, or as its best score when there is no bias.
         scale: Multiplies the weights last.
         indices: `(..., k)`, a recorded choice to replay. An index out of range is padding.
         token_mask: `(...)`, false for padding, whose weights and gradients are 0 and whose
@@ -61,6 +61,8 @@ def top_k_routing(
     if not (isinstance(score, str) and score in SCORES):
         raise ValueError(f"score is {score!r}. Use one of {', '.join(map(repr, SCORES))}.")
     k = checks.integer("k", k, least=0)
+    if k > experts:
+        raise ValueError(f"k is {k}. It must be at most {experts}, the number of experts.")
     groups = _groups(experts, k, num_groups, top_groups)
     renormalize = checks.flag("renormalize", renormalize) and score != "identity"
     router = Router(k, score, renormalize, *groups, checks.number("scale", scale))
@@ -94,8 +96,6 @@ def top_k_routing(
 
 def _groups(experts: int, k: int, num_groups: int, top_groups: int | None) -> tuple[int, int]:
     """The checked numbers of groups and of kept groups; one of one if none is left out."""
-    if k > experts:
-        raise ValueError(f"k is {k}. It must be at most {experts}, the number of experts.")
     groups = checks.integer("num_groups", num_groups, least=1)
     if experts % groups:
         raise ValueError(f"num_groups is {groups}. It must divide the {experts} experts.")
@@ -110,11 +110,6 @@ def _groups(experts: int, k: int, num_groups: int, top_groups: int | None) -> tu
     return (1, 1) if kept == groups else (groups, kept)
 
 
-def _softmax_row(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    peak = lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
-    return peak, jnp.exp(logits - peak).sum(-1, keepdims=True)
-
-
 @dataclass(frozen=True)
 class Route(DifferentiableOp):
     router: Router
@@ -126,7 +121,7 @@ class Route(DifferentiableOp):
         self, logits: jax.Array, bias: Any = None, replay: Any = None, token_mask: Any = None
     ) -> Arrays:
         router, wide, experts = self.router, widen(logits), logits.shape[-1]
-        row = _softmax_row(wide)
+        row = peak_and_total(wide, self.axes)
         indices = self._choose(wide, bias, row) if replay is None else replay
         valid = (indices >= 0) & (indices < experts)
         valid = valid if token_mask is None else valid & token_mask.astype(bool)
@@ -171,7 +166,7 @@ class RouteBackward(Op):
         valid = indices < experts
         # Padding may hold anything, NaN included.
         wide = jnp.where(valid.any(-1, keepdims=True), widen(logits), 0)
-        row = _softmax_row(wide)
+        row = peak_and_total(wide, self.axes)
         dchosen = widen(dweights)
         if router.k:
             dchosen = router.gradients(widen(gather(logits, indices)), valid, row, dchosen)

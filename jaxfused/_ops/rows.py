@@ -26,6 +26,12 @@ def shared_axes(aval: Any, axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis for axis, size in dims if size == 1 and axis not in axes)
 
 
+def peak_and_total(logits: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+    """Each row's peak, which is finite for a row of `-inf`, and its sum of `exp(logits - peak)`."""
+    peak = lax.stop_gradient(logits.max(axes, keepdims=True, initial=jnp.finfo(logits.dtype).min))
+    return peak, jnp.exp(logits - peak).sum(axes, keepdims=True)
+
+
 def positions(x: jax.Array, axis: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
 

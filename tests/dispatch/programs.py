@@ -73,7 +73,7 @@ def lower_for_h100(fn, *args):
 
 def launches(text):
     """The lines of lowered text that launch a jaxfused kernel."""
-    return re.findall(r"^.*stablehlo\.custom_call.*\bjaxfused_.*$", text, re.MULTILINE)
+    return re.findall(r"^.*stablehlo\.custom_call.*jaxfused_.*$", text, re.MULTILINE)
 
 
 def ran(records):

@@ -58,7 +58,8 @@ class _Chunk:
 
     def load(self, name: str, fill: Any = None) -> jax.Array:
         if name not in self._loaded:
-            values = plgpu.load(self._tile.shared[name].at[self.columns], layout=self._tile.layout)
+            ref = self._tile.shared[name].at[self.columns]
+            values = plgpu.load(ref, layout=self._tile.layout)  # type: ignore[call-arg]  # JAX 0.10
             self._loaded[name] = values.astype(jnp.float32)
         return self._loaded[name]
 
@@ -91,23 +92,26 @@ class ClusterTile:
 
     def _fold(self, combine: Any, terms: Terms, neutral: float) -> list[jax.Array]:
         """Combine each term's chunks lane by lane, over the columns that are this block's own."""
-        lanes = plgpu.broadcasted_iota(jnp.int32, (self.cluster.chunk,), 0, layout=self.layout)
-
-        last, arrived, self._arrived = self.cluster.chunks - 1, self._arrived, None
+        cluster, last = self.cluster, self.cluster.chunks - 1
+        lanes = plgpu.broadcasted_iota(jnp.int32, (cluster.chunk,), 0, layout=self.layout)
+        arrived, self._arrived = self._arrived, None
 
         def terms_at(number: Any) -> Sequence[jax.Array]:
             if arrived is not None:
                 plgpu.barrier_wait(arrived.at[number])
             return terms(_Chunk(self, number))
 
-        def masked(number: int, own: jax.Array) -> list[jax.Array]:
-            return [jnp.where(own, term, neutral) for term in terms_at(number)]
+        def masked(number: int, own: jax.Array | None) -> list[jax.Array]:
+            return [t if own is None else jnp.where(own, t, neutral) for t in terms_at(number)]
 
         def step(number: Any, state: list[jax.Array]) -> list[jax.Array]:
             return list(map(combine, state, terms_at(number)))
 
-        state = lax.fori_loop(1, last, step, masked(0, lanes >= self._repeated))
-        return list(map(combine, state, masked(last, lanes < self.cluster.tail)))
+        overlaps = cluster.piece * cluster.blocks > self.width
+        state = masked(0, lanes >= self._repeated if overlaps else None)
+        state = lax.fori_loop(1, last, step, state)
+        tail = masked(last, lanes < cluster.tail if cluster.tail < cluster.chunk else None)
+        return list(map(combine, state, tail))
 
     def _piece_sums(self, terms: Terms) -> list[jax.Array]:
         return [lanes.sum() for lanes in self._fold(jnp.add, terms, 0.0)]
@@ -138,8 +142,10 @@ class ClusterTile:
         return [total(values) for values in self._exchange(self._piece_sums(terms))]
 
     def exp_sums(self, logits: Callable[[_Chunk], jax.Array], *, cheap: bool) -> list[jax.Array]:
-        [peaks] = self._fold(jnp.maximum, lambda chunk: [logits(chunk)], LOWEST)
-        own = jnp.maximum(peaks.max(), LOWEST)
+        # The logits are the input itself, so its own dtype is exact, and compares two at a time.
+        dtype = self.call.main.dtype
+        [peaks] = self._fold(jnp.maximum, lambda chunk: [logits(chunk).astype(dtype)], -jnp.inf)
+        own = jnp.maximum(peaks.astype(jnp.float32).max(), LOWEST)
         [mass] = self._piece_sums(lambda chunk: [self.exp(logits(chunk) - own, cheap)])
         owns, masses = self._exchange([own, mass])
         peak = functools.reduce(jnp.maximum, owns)

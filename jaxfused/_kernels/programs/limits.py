@@ -2,12 +2,11 @@
 
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Call
+from jaxfused._kernels.call import FLOATS, Call
 from jaxfused._kernels.programs import dispatch_plan, routing, wide_top_k
 from jaxfused._kernels.programs.selection import MOST_COLUMNS
 
-_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
-_MOST_GROUPS = 128  # Each group is compared with every other.
+_MOST_GROUPS = 32  # Each group is compared with every other.
 _MOST_COUNTERS = 2**24
 
 
@@ -15,7 +14,7 @@ def declines(call: Call) -> str | None:
     if not call.axes or call.axes != tuple(range(call.axes[0], call.axes[-1] + 1)):
         return "the kernels reduce one axis or neighbouring axes; transpose them together"
     for name, array in call.arrays.items():
-        if jnp.issubdtype(array.dtype, jnp.inexact) and array.dtype not in _FLOATS:
+        if jnp.issubdtype(array.dtype, jnp.inexact) and array.dtype not in FLOATS:
             return f"{name} is {array.dtype}; the kernels take float32, bfloat16 and float16"
     if call.width >= 2**30:
         return "the kernels take rows of fewer than 2^30 elements"
@@ -42,7 +41,7 @@ def _declines_routing(call: Call) -> str | None:
 
 def _declines_top_k(call: Call) -> str | None:
     dtype, k = call.main.dtype, call.width_of("indices")
-    if dtype not in _FLOATS and not (dtype.kind in "iu" and dtype.itemsize <= 4):
+    if dtype not in FLOATS and not (dtype.kind in "iu" and dtype.itemsize <= 4):
         return f"x is {dtype}; the kernels rank floats and integers of 8 to 32 bits"
     too_wide = call.op == "top_k" and call.width > MOST_COLUMNS and not wide_top_k.suits(call)
     if too_wide or k > MOST_COLUMNS:
@@ -54,6 +53,8 @@ def _declines_top_k(call: Call) -> str | None:
 
 
 def discourages(call: Call) -> str | None:
+    if call.op == "top_k_backward" and call.width_of("indices") > wide_top_k.MOST_K:
+        return f"XLA's scatter is the default for k above {wide_top_k.MOST_K}"
     if call.op not in ("top_k", "top_k_routing") or "replay" in call.operands:
         return None
     k, many_rows = call.width_of("indices"), call.rows >= 1024

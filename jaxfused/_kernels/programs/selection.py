@@ -20,6 +20,7 @@ from jaxfused._kernels.tiles.tiling import next_power_of_two
 LAST = np.uint32(0xFFFFFFFF)
 _ALL_BUT_SIGN = np.uint32(0x7FFFFFFF)
 _COLUMN_BITS = 16
+UNROLLED = 0
 MOST_COLUMNS = 2**15
 
 
@@ -83,4 +84,9 @@ def _ascending(keys: Sequence[jax.Array], count: int, visit: Callable[..., Any],
         best = floor + gaps.min(-1, keepdims=True)
         return best + 1, visit(number, best, state)
 
-    return loop(count, step, (jnp.zeros((keys[0].shape[0], 1), jnp.uint32), state))[1]
+    carry = (jnp.zeros((keys[0].shape[0], 1), jnp.uint32), state)
+    if count > UNROLLED:
+        return loop(count, step, carry)[1]
+    for number in range(count):
+        carry = step(number, carry)
+    return carry[1]

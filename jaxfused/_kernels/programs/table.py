@@ -65,10 +65,8 @@ _KERNELS: dict[str, Run] = {
     "rms_norm_backward": _rows(rms_norm.backward, _holding(2)),
     "add_rms_norm": _rows(rms_norm.forward, _holding(1)),
     "add_rms_norm_backward": _rows(rms_norm.backward, _holding(3)),
-    "cross_entropy": _rows(cross_entropy.forward, lambda call: tiling.for_reducing(call)),
-    "cross_entropy_backward": _rows(
-        cross_entropy.backward, lambda call: tiling.for_mapping(call), reduces=False
-    ),
+    "cross_entropy": _rows(cross_entropy.forward, tiling.for_reducing),
+    "cross_entropy_backward": _rows(cross_entropy.backward, tiling.for_mapping, reduces=False),
     "top_k": _top_k,
     "top_k_backward": _rows(
         top_k.backward, lambda call: tiling.for_mapping(call, realign=False), reduces=False

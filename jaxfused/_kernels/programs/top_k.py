@@ -1,11 +1,14 @@
 """top_k of rows that fit in registers, and the backward pass for any width."""
 
+from typing import Any
+
 import jax.numpy as jnp
 
 from jaxfused._kernels.programs.selection import best_columns, ranks, slots
-from jaxfused._kernels.tiles.machine import both
-from jaxfused._kernels.tiles.rows import below
+from jaxfused._kernels.tiles.machine import both, loop
+from jaxfused._kernels.tiles.rows import below, iota
 from jaxfused._kernels.tiles.tile import Tile
+from jaxfused._kernels.tiles.tiling import ceil_div, next_power_of_two
 
 
 def forward(tile: Tile, k: int) -> None:
@@ -19,10 +22,15 @@ def forward(tile: Tile, k: int) -> None:
 
 
 def backward(tile: Tile, width: int) -> None:
-    k = tile.rows.call.width_of("indices")
-    slot = slots(k)
-    used = below(slot, k, slot.size)
-    indices, dvalues = tile.load("indices", slot, used), tile.load("dvalues", slot, used)
+    k = tile.call.width_of("indices")
+    count = min(next_power_of_two(k), tile.tiling.chunk)
+
+    def scatter(number: Any, _: None) -> None:
+        slot = number * count + iota(count)
+        used = below(slot, k, ceil_div(k, count) * count)
+        indices, dvalues = tile.load("indices", slot, used), tile.load("dvalues", slot, used)
+        tile.rows.store("dx", dvalues, indices, both(used, tile.owns(indices)))
+
     tile.store(lambda chunk: {"dx": jnp.float32(0)})
     tile.rows.machine.barrier()
-    tile.rows.store("dx", dvalues, indices, both(used, tile.owns(indices)))
+    loop(ceil_div(k, count), scatter, None)

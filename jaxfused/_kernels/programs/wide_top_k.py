@@ -56,7 +56,7 @@ def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     )
 
     scratch = {"picks": jax.ShapeDtypeStruct((call.rows * 2 * k,), jnp.int32)}
-    held = max(next_power_of_two(blocks), next_power_of_two(k) * size)
+    held = max(next_power_of_two(blocks), next_power_of_two(k) * max(size, k // 8))
     warps = clamp(held // 512, 4, 16)
     select = Kernel("jaxfused_top_k", shape.select, call.rows, warps, {**call.results, **scratch})
     return launch(select, operands | ranked)

@@ -163,7 +163,8 @@ def _in_spans(streamed: Tiling, most: int) -> Tiling:
 def _realigned(call: Call, tiling: Tiling) -> Tiling:
     """Rows that start off a 16-byte boundary would be read one element at a time."""
     ragged = call.width * call.main.dtype.itemsize % 16 != 0
-    return dataclasses.replace(tiling, realigned=ragged and call.width > 512)
+    whole = any(map(call.is_full_size, call.arrays))
+    return dataclasses.replace(tiling, realigned=ragged and whole and call.width > 512)
 
 
 def _in_registers(call: Call, per_thread: int, warps: int = 4) -> Tiling:
@@ -220,11 +221,10 @@ def _summing(call: Call, held: int) -> Tiling:
         tiling = _in_registers(call, VECTOR, warps=8)
     elif call.width <= 2**14:
         tiling = _long_summed_rows(call)
-    else:
-        tiling = _split(call)
-        if tiling.steps > 1:
-            return tiling
+    elif call.width <= 2048 * _MOST_SPANS:
         tiling = Tiling(1, 2048, 1, warps=8, spans=ceil_div(call.width, 2048))
+    else:
+        return _split(call)
 
     fitting = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
     wave = fitting * call.card.multiprocessors // (layout.count(layout.apart) * tiling.spans) or 1
