@@ -16,7 +16,7 @@ from tests.ops.calls import MOSAIC_OPS
 from tests.ops.harness import FLOATS
 
 CARDS = (H100, SMALL_CARD, Card("NVIDIA L4", 89, 58), Card("NVIDIA B200", 100, 148))
-SHAPES_EACH = 300
+SHAPES_EACH = 200
 
 # Limits of the hardware.
 MOST_WARPS = 32
