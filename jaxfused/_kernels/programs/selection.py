@@ -20,7 +20,7 @@ from jaxfused._kernels.tiles.tiling import next_power_of_two
 LAST = np.uint32(0xFFFFFFFF)
 _ALL_BUT_SIGN = np.uint32(0x7FFFFFFF)
 _COLUMN_BITS = 16
-UNROLLED = 0
+_MOST_UNROLLED = 64  # Rounds times chunks. Unrolling gains up to 8%, and costs compile time.
 MOST_COLUMNS = 2**15
 
 
@@ -85,7 +85,7 @@ def _ascending(keys: Sequence[jax.Array], count: int, visit: Callable[..., Any],
         return best + 1, visit(number, best, state)
 
     carry = (jnp.zeros((keys[0].shape[0], 1), jnp.uint32), state)
-    if count > UNROLLED:
+    if count * max(len(keys), 4) > _MOST_UNROLLED:
         return loop(count, step, carry)[1]
     for number in range(count):
         carry = step(number, carry)

@@ -229,7 +229,7 @@ def _summing(call: Call, held: int) -> Tiling:
     fitting = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
     wave = fitting * call.card.multiprocessors // (layout.count(layout.apart) * tiling.spans) or 1
     # Where their sums cost little, several waves of programs forgive a wrong guess at one.
-    parts = wave * clamp(count // (128 * wave), 1, 8)
+    parts = wave * clamp(count // (256 * wave), 1, 4)
     # The sums stay smaller than the input, unless both are tiny.
     parts = min(parts, max(count // 3, 2**17 // (layout.count(layout.apart) * call.width)))
     return dataclasses.replace(tiling, parts=clamp(parts, 1, ceil_div(count, tiling.rows)))
@@ -256,4 +256,6 @@ def _registers(call: Call, tiling: Tiling) -> int:
     """About what a thread needs for its sums, its tile and the next one as it arrives."""
     size = call.rows * call.width
     fetched = sum(array.dtype.itemsize for array in call.operands.values() if array.size == size)
-    return max(16 + tiling.per_thread * (4 + fetched // 2), 64)
+    needed = 16 + tiling.per_thread * (4 + fetched // 2)
+    # The compiler spends registers up to the next count at which one more warp would not fit.
+    return next((count for count in (64, 80, 96, 128, 168) if count >= needed), needed)
