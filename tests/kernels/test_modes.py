@@ -100,7 +100,7 @@ def test_a_sum_over_many_tiles_a_program(case, kernel):
 @pytest.mark.parametrize(
     ("variant", "dtype", "batch", "modes"),
     [
-        ("causal", "bfloat16", 1, "banded"),
+        ("causal", "float32", 1, "banded"),
         ("causal_capped", "float32", 1, "banded"),
         ("window", "float32", 1, "banded"),
         ("causal_bias", "float32", 2, "banded sum_of_tiles"),

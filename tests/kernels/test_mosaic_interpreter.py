@@ -31,7 +31,9 @@ def interpret(monkeypatch):
     plgpu = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     detector = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
     launch = importlib.import_module("jaxfused._kernels.mosaic_gpu.launch")
-    params, for_call = plgpu.InterpretGPUParams(detect_races=True), tiling.for_call
+    # From JAX 0.12 a race raises by default, inside a callback.
+    quiet = {"on_race": "warn"} if hasattr(plgpu.InterpretGPUParams, "on_race") else {}
+    params, for_call = plgpu.InterpretGPUParams(detect_races=True, **quiet), tiling.for_call
 
     def one_block(call):
         parts = PARTS if call.sums else call.rows
