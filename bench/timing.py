@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 ITERATIONS = 7
-WALL_CLOCK_SECONDS = 0.05
+WALL_CLOCK_SECONDS = 0.2
 
 
 def kernel_times(

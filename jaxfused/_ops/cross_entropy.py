@@ -1,5 +1,6 @@
 """`softmax_cross_entropy_with_integer_labels`."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -140,12 +141,30 @@ class CrossEntropy(_Loss, DifferentiableOp):
         return apply(CrossEntropyBackward(self.axes, **self.options), **kept)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _saved_total(axes: tuple[int, ...], total: jax.Array, masses: jax.Array) -> jax.Array:
+    """The sum of `masses`, which the forward pass has already taken."""
+    return total
+
+
+@_saved_total.defjvp
+def _saved_total_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return _saved_total(axes, *primals), tangents[1].sum(axes, keepdims=True)
+
+
 @dataclass(frozen=True)
 class CrossEntropyBackward(_Loss):
     name = "cross_entropy_backward"
 
     def reference(
-        self, logits: jax.Array, labels: jax.Array, dloss: jax.Array, where: Any = None, **_: Any
+        self,
+        logits: jax.Array,
+        labels: jax.Array,
+        peak: jax.Array,
+        total: jax.Array,
+        dloss: jax.Array,
+        where: Any = None,
+        **_: Any,
     ) -> Arrays:
         visible, classes, counts = self._rows(logits, labels, where)
         is_label = positions(logits, self.axes[0]) == labels
@@ -153,12 +172,12 @@ class CrossEntropyBackward(_Loss):
         if where is not None or self.ignore_index is not None:
             # What does not count may hold anything, NaN included.
             wide = jnp.where(counts & (visible | is_label), wide, 0)
-            visible |= ~counts
+            peak, total = jnp.where(counts, peak, 0), jnp.where(counts, total, 1)
         capped = self._capped(wide)
-        shown = jnp.where(visible, capped, -jnp.inf)
-        peak, total = peak_and_total(shown, self.axes)
+        masses = jnp.exp(jnp.where(visible, capped, -jnp.inf) - peak)
+        total = _saved_total(self.axes, total, masses)
         dlog_total = 1 + 2 * self.z_loss * (peak + jnp.log(total)) if self.z_loss else 1
-        slopes = jnp.exp(shown - peak) * (dlog_total / total)
+        slopes = masses * (dlog_total / total)
         slopes = jnp.where(is_label, slopes - (1 - self.smoothing), slopes)
         if self.smoothing:
             share = self.smoothing / jnp.maximum(classes, 1).astype(slopes.dtype)

@@ -134,8 +134,8 @@ class _Attention(Op):
         def hide(values: jax.Array, fill: float) -> jax.Array:
             return values if visible is None else jnp.where(visible, values, fill)
 
-        # Hidden values go first, so that a NaN among them reaches no derivative.
-        logits = hide(widen(x), 0)
+        # Where this may be differentiated, a hidden NaN must not reach a derivative.
+        logits = hide(widen(x), 0) if self.name.endswith("backward") else widen(x)
         logits *= self.factor if scale is None else scale.astype(logits.dtype)
         slope: Any = 1
         if self.softcap is not None:

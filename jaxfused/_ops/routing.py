@@ -123,10 +123,11 @@ class Route(DifferentiableOp):
         router, wide, experts = self.router, widen(logits), logits.shape[-1]
         row = peak_and_total(wide, self.axes)
         indices = self._choose(wide, bias, row) if replay is None else replay
-        valid = (indices >= 0) & (indices < experts)
-        valid = valid if token_mask is None else valid & token_mask.astype(bool)
+        valid = jnp.ones(indices.shape, bool) if token_mask is None else token_mask.astype(bool)
+        if replay is not None:
+            valid &= (indices >= 0) & (indices < experts)
+        chosen = jnp.take_along_axis(wide, indices, -1, mode="clip")
         indices = jnp.where(valid, indices, experts)
-        chosen = gather(wide, indices)
         weights = router.weights(chosen, valid, row) if router.k else chosen
         return {"weights": (weights * router.scale).astype(logits.dtype), "indices": indices}
 

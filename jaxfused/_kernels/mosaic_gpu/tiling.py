@@ -59,7 +59,6 @@ def for_call(call: Call) -> Cluster:
         at_once = call.card.multiprocessors * (_SHARED_BYTES // block_bytes(blocks)) // blocks
         parts = clamp(call.rows // 3, 1, at_once)
     # With few blocks on a multiprocessor, each needs more independent work a thread.
-    long_chunks = (
-        call.main.dtype.itemsize == 2 and block_bytes(blocks) > 56 * 1024 and not call.sums
-    )
+    few = block_bytes(blocks) > _SHARED_BYTES // 4
+    long_chunks = few and call.main.dtype.itemsize == 2 and not call.sums
     return Cluster(blocks, piece, 4096 if long_chunks else 2048, parts)

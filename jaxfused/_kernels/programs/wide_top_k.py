@@ -44,33 +44,27 @@ def suits(call: Call) -> bool:
 
 
 def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    k = call.options["k"]
-    size = _block_size(call.width, k)
-    blocks = ceil_div(call.width, size)
-    shape = _Shape(Layout(call), k, size, blocks)
+    search = _Search(call)
+    k, size, blocks = search.k, search.size, search.blocks
 
     scratch = {"block_ranks": jax.ShapeDtypeStruct((call.rows * blocks,), jnp.uint32)}
     programs = call.rows * ceil_div(call.width, _RANKED_AT_ONCE)
     ranked = launch(
-        Kernel("jaxfused_top_k_blocks", shape.rank_blocks, programs, 4, scratch), operands
+        Kernel("jaxfused_top_k_blocks", search.rank_blocks, programs, 4, scratch), operands
     )
 
     scratch = {"picks": jax.ShapeDtypeStruct((call.rows * 2 * k,), jnp.int32)}
     held = max(next_power_of_two(blocks), next_power_of_two(k) * max(size, k // 8))
     warps = clamp(held // 512, 4, 16)
-    select = Kernel("jaxfused_top_k", shape.select, call.rows, warps, {**call.results, **scratch})
+    select = Kernel("jaxfused_top_k", search.select, call.rows, warps, {**call.results, **scratch})
     return launch(select, operands | ranked)
 
 
-class _Shape:
-    def __init__(self, layout: Layout, k: int, size: int, blocks: int) -> None:
-        self.layout, self.call, self.k, self.size, self.blocks = (
-            layout,
-            layout.call,
-            k,
-            size,
-            blocks,
-        )
+class _Search:
+    def __init__(self, call: Call) -> None:
+        self.call, self.layout, self.k = call, Layout(call), call.options["k"]
+        self.size = _block_size(call.width, self.k)
+        self.blocks = ceil_div(call.width, self.size)
 
     def _row(self, machine: Machine, number: Any) -> Rows:
         return Rows(machine, self.layout, 1, number, self.call.rows)

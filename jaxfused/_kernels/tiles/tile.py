@@ -106,7 +106,7 @@ class Tile:
         if self._held:
             lanes = add(self._held)
         else:
-            lanes = loop(self.tiling.steps, step, self.zeros(self._count(terms)))
+            lanes = loop(self.tiling.steps, step, self._zeros(self._count(terms)))
         parts = [lanes, *map(terms, self._edges)]
         return _totals(map(row_sum, part) for part in parts)
 
@@ -145,17 +145,15 @@ class Tile:
             """Online softmax: each lane rescales its sums when its own peak rises."""
             chunks = self._step(number)
             peak = jnp.maximum(lanes[0], highest(chunks))
-            return [
-                peak,
-                *_totals([self._rescaled(lanes, scaled, peak, cheap), under(peak, chunks)]),
-            ]
+            earlier = self._rescaled(lanes, scaled, peak, cheap)
+            return [peak, *_totals([earlier, under(peak, chunks)])]
 
         if self._held:
             peak = row_peak(highest(self._held), *map(logits, self._edges))
             sums: Values = under(peak, self._held)
         else:
             scaled = 1 + self._count(weights)
-            zeros = self.zeros(scaled + self._count(plain))
+            zeros = self._zeros(scaled + self._count(plain))
             lanes = loop(self.tiling.steps, step, [zeros[0] + LOWEST, *zeros])
             peak = row_peak(lanes[0], *map(logits, self._edges))
             sums = self._rescaled(lanes, scaled, peak, cheap)
@@ -171,7 +169,7 @@ class Tile:
     def _count(self, terms: Terms) -> int:
         return len(terms(self._step(0)[0]))  # The loads that this traces are dead code.
 
-    def zeros(self, count: int) -> list[jax.Array]:
+    def _zeros(self, count: int) -> list[jax.Array]:
         return [jnp.zeros((self.rows.count, self.tiling.chunk), jnp.float32)] * count
 
     def store(self, results: Callable[[Chunk], Arrays]) -> None:

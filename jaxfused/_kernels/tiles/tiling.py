@@ -59,7 +59,7 @@ class Tiling:
 def for_normalising(call: Call, held: int) -> Tiling:
     """For a kernel that reduces a row and then stores one, holding `held` values an element."""
     if Layout(call).accumulates:
-        return _summing(call, held)
+        return _summing(call)
     if call.strided:
         return _strided(call)
     if call.width * min(held, 2) <= _MOST_HELD:
@@ -106,10 +106,9 @@ def for_selecting(call: Call, width: int, one_chunk: bool = False) -> Tiling:
     if crowded and -width % chunk > width // 8:
         chunk //= 2
     warps = 4 if threads == 1 else ceil_div(threads, WARP)
-    rows = max(
-        warps * WARP // threads,
-        _previous_power_of_two(1536 // width) if crowded and threads == WARP else 1,
-    )
+    rows = warps * WARP // threads
+    if crowded and threads == WARP:
+        rows = _previous_power_of_two(1536 // width)  # Up to 48 elements a thread.
     return _covering(width, min(rows, next_power_of_two(call.rows)), chunk, warps)
 
 
@@ -121,18 +120,12 @@ def with_bands(call: Call, tiling: Tiling, window: tuple[Any, Any], most: int) -
     if window == (None, None) or call.width <= 512 or not (one_query and plain):
         return tiling
     two_sided, sharing = left is not None and right is not None, layout.count(layout.along)
-    if (
-        two_sided
-        and tiling.parts
-        and sharing <= 4
-        and -2 not in layout.along
-        and call.width <= 4096
-    ):
+    few_share = tiling.parts and sharing <= 4 and -2 not in layout.along and call.width <= 4096
+    if two_sided and few_share:
         # One tile can take all the rows of the sum, and is then free to follow the window.
         rows = next_power_of_two(sharing)
-        tiling = dataclasses.replace(
-            tiling, rows=rows, warps=rows * tiling.warps // 2 or 1, parts=None
-        )
+        warps = max(rows * tiling.warps // 2, 1)
+        tiling = dataclasses.replace(tiling, rows=rows, warps=warps, parts=None)
     moves = two_sided and not tiling.parts
     chunk = max(next_power_of_two(call.width) // 4, 256)
     count = ceil_div(call.width, chunk)
@@ -209,7 +202,7 @@ def _strided(call: Call) -> Tiling:
     return _in_spans(_streamed(call, rows, chunk, 2, warps=16), spans)
 
 
-def _summing(call: Call, held: int) -> Tiling:
+def _summing(call: Call) -> Tiling:
     """For a kernel that also sums a result over rows, as for the gradient of a weight."""
     layout = Layout(call)
     count = layout.count(layout.along)
@@ -236,7 +229,8 @@ def _summing(call: Call, held: int) -> Tiling:
 
 
 def _long_summed_rows(call: Call) -> Tiling:
-    if call.width % 4:
+    """The least padding that the registers allow."""
+    if call.width % 4:  # Sums keep their columns, so these rows cannot be realigned.
         warps = clamp(_previous_power_of_two(call.width // (WARP * 4)), 4, 32)
         return _covering(
             call.width, 1, max(warps * WARP, next_power_of_two(call.width) // 8), warps
@@ -254,8 +248,7 @@ def _long_summed_rows(call: Call) -> Tiling:
 
 def _registers(call: Call, tiling: Tiling) -> int:
     """About what a thread needs for its sums, its tile and the next one as it arrives."""
-    size = call.rows * call.width
-    fetched = sum(array.dtype.itemsize for array in call.operands.values() if array.size == size)
+    fetched = sum(a.dtype.itemsize for name, a in call.operands.items() if call.is_full_size(name))
     needed = 16 + tiling.per_thread * (4 + fetched // 2)
     # The compiler spends registers up to the next count at which one more warp would not fit.
     return next((count for count in (64, 80, 96, 128, 168) if count >= needed), needed)
