@@ -12,7 +12,7 @@ from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, DifferentiableOp, Op, Wanted
 from jaxfused._kernels.call import Arrays
 from jaxfused._ops import checks
-from jaxfused._ops.rows import scatter
+from jaxfused._ops.rows import gather, scatter
 
 
 def top_k(
@@ -49,6 +49,9 @@ class TopK(DifferentiableOp):
 
     def reference(self, x: jax.Array) -> Arrays:
         values, indices = lax.top_k(x, self.k, axis=self.axes[0])
+        if x.dtype == jnp.bfloat16:  # On a GPU, XLA's sort turns every such NaN into the same one.
+            bits = gather(lax.bitcast_convert_type(x, jnp.uint16), indices, self.axes[0])
+            values = lax.bitcast_convert_type(bits, x.dtype)
         return {"values": values, "indices": indices}
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:

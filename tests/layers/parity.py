@@ -44,7 +44,7 @@ def assert_replaces(ours, theirs, *args, kernels):
     actual, expected = jax.jit(lambda *args: (ours(*args), theirs(*args)))(*args)
     # The frameworks round every step to the narrowest dtype in play.
     coarsest = max(float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves((args, expected)))
-    assert_same_trees(actual, expected, tolerance=max(2e-5, 6 * coarsest))
+    assert_same_trees(actual, expected, tolerance=max(2e-5, 4 * coarsest))
 
 
 def assert_same_error(ours, theirs):

@@ -17,6 +17,8 @@ from tests.layers.parity import (
     assert_replaces,
     assert_same_error,
     assert_same_trees,
+    both_ways,
+    kernels_in,
     with_gradients,
 )
 from tests.support import abstract_h100, normal
@@ -77,7 +79,6 @@ SHARED_CASES = {
     ),
     "two batch axes": (dict(batch=(2, 3)), dict(mask=mask(2, 3, HEADS, QUERIES, 1)), KERNEL),
     "half with float32 bias": (dict(dtype=bf16, bias=(KEYS,)), dict(mask=FULL_MASK), KERNEL),
-    "dtype and precision": ({}, dict(dtype=bf16, precision="highest", **OWN_PATH), KERNEL),
     "dropout for each head": (dict(dtype=f16), dict(broadcast_dropout=False, **DROPOUT), KERNEL),
     "one query": (dict(queries=1), dict(mask=PADDING), FRAMEWORK),
 }
@@ -111,6 +112,17 @@ def test_linen(shapes, options, kernels):
 def test_nnx(shapes, options, kernels):
     ours, theirs = (functools.partial(fn, **options) for fn in NNX)
     assert_replaces(ours, theirs, *inputs(**shapes), kernels=kernels)
+
+
+@pytest.mark.parametrize("pair", [LINEN, NNX], ids=["linen", "nnx"])
+def test_dtype_and_precision(pair):
+    """Against Flax in float32: on a GPU its own bfloat16 gradients are off by up to 6%."""
+    ours, theirs = (functools.partial(fn, precision="highest", **OWN_PATH) for fn in pair)
+    ours = jax.jit(with_gradients(functools.partial(ours, dtype=bf16)))
+    args = [x.astype(bf16).astype(f32) for x in inputs()[:3]]
+    assert kernels_in(ours, *args) == both_ways(*KERNEL)
+    expected = jax.jit(with_gradients(lambda *args: theirs(*args).astype(bf16)))(*args)
+    assert_same_trees(ours(*args), expected, tolerance=4 * float(jnp.finfo(bf16).eps))
 
 
 def test_nnx_keeps_large_half_precision_logits_apart():

@@ -66,6 +66,7 @@ def test_the_sum_is_rounded_before_it_is_normalised(kernel):
     assert_close(y, oracles.rms_norm(x + residual)[0][0].value)
 
 
+@pytest.mark.ragged
 def test_wide_rows_with_every_option(wide_implementation):
     x, scale = normal((5, 16_392), "bfloat16"), normal(16_392, seed=1)
     options = dict(scale_offset=1.0, epsilon=0.5, dtype="float32")

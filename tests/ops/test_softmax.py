@@ -94,6 +94,7 @@ def test_non_finite_rows(name, implementation):
     assert np.isnan(y).reshape(6, -1).all(-1).tolist() == [False, True, True, True, False, False]
 
 
+@pytest.mark.ragged
 @both
 def test_non_finite_wide_rows(op, wide_implementation):
     check(op, wide_implementation, x=with_non_finite_rows(WIDE))
