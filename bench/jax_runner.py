@@ -86,6 +86,7 @@ class Runner:
         self.settled: dict[tuple[str, ...], Result] = {}
         self.compile_seconds: dict[tuple[str, ...], float] = {}
         self.implementations: dict[tuple[str, ...], str] = {}
+        self.wall_clock: dict[tuple[str, ...], float] = {}
         # This also starts the compiler and the profiler, which is no op's cost.
         self.probe = _noise((1024,), "float32").compile()
         timing.microseconds(self.probe, 0)
@@ -183,7 +184,7 @@ class Runner:
         operands, structure = jax.tree.flatten(_arguments(job))
         arguments = structure.unflatten(self._draw(x, seed) for seed, x in enumerate(operands))
         result = self._check(job, program(*arguments), arguments)
-        launches = timing.kernel_times(program, *arguments)
+        launches = self._launches(job, arguments)
         result["us"] = sum(duration for _, duration in launches)
         result["launches"] = len(launches)
         result["temp_bytes"] = program.memory_analysis().temp_size_in_bytes
@@ -192,6 +193,15 @@ class Runner:
         if job.key in self.implementations:
             result["implementation"] = self.implementations[job.key]
         return result
+
+    def _launches(self, job: Job, arguments: Any) -> list[tuple[str, float]]:
+        if jax.default_backend() == "gpu":
+            return timing.kernel_times(self.programs[job.key].result(0), *arguments)
+        if job.key not in self.wall_clock:
+            rivals = [key for key in self.programs if key[::2] == job.key[::2]]
+            programs = [self.programs[key].result(0) for key in rivals]
+            self.wall_clock |= zip(rivals, timing.in_turns(programs, *arguments), strict=True)
+        return [("wall clock", self.wall_clock[job.key])]
 
     def _check(self, job: Job, actual: tuple[jax.Array, ...], arguments: Any) -> Result:
         expected = self.programs[_reference(job).key].result(0)(*arguments)

@@ -2,12 +2,13 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 ITERATIONS = 7
-WALL_CLOCK_SECONDS = 0.2
+WALL_CLOCK_SECONDS = 0.4
 
 
 def kernel_times(
@@ -16,10 +17,10 @@ def kernel_times(
     """The name and median microseconds of each kernel launch, in launch order.
 
     The outputs of all iterations are alive at once, and `args` must not be donated. Copies that
-    need no kernel are not seen. Without a GPU there is one entry, the best wall-clock time.
+    need no kernel are not seen. Without a GPU there is one entry, the wall-clock time of a call.
     """
     if jax.default_backend() != "gpu":
-        return [("wall clock", _wall_clock(compiled, args, iterations))]
+        return [("wall clock", in_turns([compiled], *args, iterations=iterations)[0])]
 
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
@@ -41,12 +42,18 @@ def microseconds(compiled: jax.stages.Compiled, *args: Any, iterations: int = IT
     return sum(duration for _, duration in kernel_times(compiled, *args, iterations=iterations))
 
 
-def _wall_clock(compiled: jax.stages.Compiled, args: tuple[Any, ...], iterations: int) -> float:
-    jax.block_until_ready(compiled(*args))
-    seconds: list[float] = []
-    deadline = time.perf_counter() + WALL_CLOCK_SECONDS
-    while len(seconds) < iterations or time.perf_counter() < deadline:
+def in_turns(
+    programs: Sequence[jax.stages.Compiled], *args: Any, iterations: int = ITERATIONS
+) -> list[float]:
+    """Each program's median wall-clock microseconds. Taking turns, they meet the same noise."""
+
+    def seconds(program: jax.stages.Compiled) -> float:
         start = time.perf_counter()
-        jax.block_until_ready(compiled(*args))
-        seconds.append(time.perf_counter() - start)
-    return 1e6 * min(seconds)  # Other processes only ever add time.
+        jax.block_until_ready(program(*args))
+        return time.perf_counter() - start
+
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + WALL_CLOCK_SECONDS
+    while len(rounds) < iterations or time.perf_counter() < deadline:
+        rounds.append([seconds(program) for program in programs])
+    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
