@@ -50,8 +50,8 @@ class Op:
 class DifferentiableOp(Op):
     """An op with a backward op. Other ops are differentiated through their reference."""
 
-    # Other results are constants to autodiff: indices, or statistics that save the backward
-    # kernel some work and that its reference does not rely on.
+    # Other results are constants to autodiff: indices, or statistics saved for the backward op.
+    # A backward reference that reads such a statistic has to supply its derivative itself.
     differentiable: ClassVar[tuple[str, ...]]
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
