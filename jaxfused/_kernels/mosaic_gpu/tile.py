@@ -10,28 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import nvvm
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.tile import LOWEST, total
 
-BLOCK_AXIS = "block"
-
 Refs = dict[str, Any]
 Terms = Callable[["_Chunk"], Sequence[jax.Array]]
-
-
-# The hardware's cluster barrier. `plgpu.ClusterBarrier` does not make one block's writes to its
-# shared memory visible to the others, and gives wrong sums here.
-@plgpu.inline_mgpu()
-def _arrive(_: Any) -> None:
-    nvvm.cluster_arrive()
-
-
-@plgpu.inline_mgpu()
-def _wait(_: Any) -> None:
-    nvvm.cluster_wait()
+Exchange = Callable[[Sequence[jax.Array]], list[list[jax.Array]]]
 
 
 def exp_is_cheap(call: Call) -> bool:
@@ -71,7 +57,7 @@ class ClusterTile:
         cluster: Cluster,
         shared: Refs,
         results: Refs,
-        mailbox: Any,
+        exchange: Exchange,
         arrived: Any,
         repeated: Any,
     ) -> None:
@@ -81,7 +67,7 @@ class ClusterTile:
         """
         self.call, self.cluster, self.width = call, cluster, call.width
         self.shared, self.layout = shared, chunk_layout(call, cluster)
-        self._results, self._mailbox, self._repeated = results, mailbox, repeated
+        self._results, self._exchange, self._repeated = results, exchange, repeated
         self._arrived = arrived  # Each chunk's barrier, until the first pass has waited on them.
 
     def has(self, name: str) -> bool:
@@ -115,28 +101,6 @@ class ClusterTile:
 
     def _piece_sums(self, terms: Terms) -> list[jax.Array]:
         return [lanes.sum() for lanes in self._fold(jnp.add, terms, 0.0)]
-
-    def _exchange(self, statistics: Sequence[jax.Array]) -> list[Sequence[jax.Array]]:
-        """For each statistic, every block's value, in the same order in all blocks."""
-        if self.cluster.blocks == 1:
-            return [[value] for value in statistics]
-        for slot, value in enumerate(statistics):
-            self._mailbox[slot] = value
-        _arrive()
-        _wait()
-        peers = [
-            plgpu.cluster_ref(self._mailbox, {BLOCK_AXIS: jnp.int32(block)})
-            for block in range(self.cluster.blocks)
-        ]
-        gathered: Any = [[peer[slot] for peer in peers] for slot in range(len(statistics))]
-        _arrive()
-        return gathered
-
-    def finish(self) -> None:
-        """Wait until neither the copy engine nor a peer can still read this block's memory."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        if self.cluster.blocks > 1:
-            _wait()
 
     def sums(self, terms: Terms) -> list[jax.Array]:
         return [total(values) for values in self._exchange(self._piece_sums(terms))]
