@@ -92,28 +92,34 @@ class _Grid:
         tiling, [summed] = self.tiling, self.call.sums
         parts = tiling.parts or 1
         turns = ceil_div(self.blocks, parts)
-        # Few such programs run at once, so each asks for its next tile before it uses this one.
+        call, along = self.call, self.layout.along
         # What a window hides is not to be read at all.
-        windowed = self.call.options.get("window", (None, None)) != (None, None)
-        early = [] if windowed else list(filter(self.call.is_full_size, self.call.operands))
+        windowed = call.options.get("window", (None, None)) != (None, None)
+        operands = {} if windowed else call.operands
+        # Few such programs run at once, so each asks for its next tile before it uses this one,
+        # and keeps a weight that all its tiles share.
+        early = list(filter(call.is_full_size, operands))
+        shared = [n for n, a in operands.items() if all(a.shape[axis] == 1 for axis in along)]
 
         def work(tile_at: Any, part: Any) -> None:
             def tile_of(turn: Any) -> Tile:
                 return tile_at(turn * parts + part, (turns + 1) * parts)
 
-            def fetch(turn: Any) -> list[Arrays]:
-                return [{n: chunk.raw(n) for n in early} for chunk in tile_of(turn).chunks]
+            def fetch(names: list[str], turn: Any) -> list[Arrays]:
+                return [{n: chunk.raw(n) for n in names} for chunk in tile_of(turn).chunks]
+
+            kept = fetch([] if tiling.reloads else shared, 0)
 
             def take_turn(turn: Any, state: Any) -> Any:
                 sums, fetched = state
-                tile, ahead = tile_of(turn), fetch(turn + 1)
-                for chunk, loaded in zip(tile.chunks, fetched, strict=True):
-                    chunk.loaded.update(loaded)
+                tile, ahead = tile_of(turn), fetch(early, turn + 1)
+                for chunk, loaded, weights in zip(tile.chunks, fetched, kept, strict=True):
+                    chunk.loaded.update(loaded | weights)
                 self.body(tile)
                 return list(map(jnp.add, sums, tile.summands)), ahead
 
             zeros = [jnp.zeros((tiling.rows, tiling.chunk), jnp.float32)] * tiling.chunks
-            sums, _ = loop(turns, take_turn, (zeros, fetch(0)))
+            sums, _ = loop(turns, take_turn, (zeros, fetch(early, 0)))
             for chunk, values in zip(tile_of(0).chunks, sums, strict=True):
                 chunk.store_sum(summed, values)
 
