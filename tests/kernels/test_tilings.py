@@ -96,11 +96,11 @@ def test_triton_tilings_are_legal(variant, dtype):
 
 
 def assert_legal_cluster(call, cluster):
-    assert is_power_of_two(cluster.blocks)
-    assert cluster.blocks <= 16
+    assert 1 <= cluster.blocks <= 16
     assert cluster.piece <= call.width <= cluster.blocks * cluster.piece
     assert cluster.chunk % (128 * 8) == 0, "each of 128 threads takes whole vectors"
     assert cluster.chunks >= 2, "a reduction reads a first chunk and a last one"
+    assert cluster.chunks <= 32, "each has a barrier, and Mosaic allows 32"
     repeated = cluster.blocks * cluster.piece - call.width
     assert repeated <= cluster.chunk, "only the last block's first chunk masks repeated columns"
     for array in call.arrays.values():

@@ -55,7 +55,8 @@ def declines(call: Call) -> str | None:
 def discourages(call: Call) -> str | None:
     if jax.__version_info__[:2] != (0, 11):
         return "its synchronisation has been checked on a GPU with JAX 0.11 only"
-    if tiling.for_call(call).blocks > 8 and call.card.multiprocessors < H100.multiprocessors:
+    large = tiling.for_call(call).blocks > tiling.PORTABLE_BLOCKS
+    if large and call.card.multiprocessors < H100.multiprocessors:
         return "a smaller card may have no room for a cluster of more than 8 blocks"
     if call.rows < call.card.multiprocessors // 2:
         return "Triton spreads a few rows over more of the card"

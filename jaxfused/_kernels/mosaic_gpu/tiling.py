@@ -1,16 +1,21 @@
 """How a row is shared among the blocks of a cluster. Pure Python."""
 
+import dataclasses
 from dataclasses import dataclass
 
-from jaxfused._kernels.call import Call
+from jaxfused._kernels.call import H100, Call
 from jaxfused._kernels.tiles.tiling import ceil_div, clamp
 
 VECTOR = 8  # The copy engine needs 16-byte boundaries.
 LINE = 64  # Mosaic copies multiples of 128 bytes.
+PORTABLE_BLOCKS = 8  # A cluster that every Hopper card has room for.
 MOST_BLOCKS = 16
-_SHARED_BYTES = 224 * 1024  # Of a multiprocessor.
 MOST_BYTES = 192 * 1024
-_WANTED_BYTES = 80 * 1024  # So that one block computes while its neighbours copy.
+_CHUNK = 2048
+_MOST_CHUNKS = 32  # Each has a barrier, and Mosaic tracks no more.
+_SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
+_OVERHEAD_BYTES = 4 * 1024  # Of a block: barriers, reductions and the driver's share.
+_WANTED_AT_ONCE = 5  # Blocks on a multiprocessor, so that one computes while the others copy.
 
 
 @dataclass(frozen=True)
@@ -46,19 +51,26 @@ def piece_of(width: int, blocks: int) -> int:
 
 
 def for_call(call: Call) -> Cluster:
-    def block_bytes(blocks: int) -> int:
-        return piece_of(call.width, blocks) * column_bytes(call)
-
-    # As few blocks as will do, since each adds to the exchange. Clusters of 16 schedule badly.
-    least = 2 if call.width % LINE else 1
-    blocks = next((n for n in (1, 2, 4) if n >= least and block_bytes(n) <= _WANTED_BYTES), 8)
-    blocks = blocks if block_bytes(blocks) <= _SHARED_BYTES * 2 // 3 else MOST_BLOCKS
+    blocks = _blocks(call)
     piece = piece_of(call.width, blocks)
-    parts = call.rows
-    if call.sums:
-        at_once = call.card.multiprocessors * (_SHARED_BYTES // block_bytes(blocks)) // blocks
-        parts = clamp(call.rows // 3, 1, at_once)
-    # With few blocks on a multiprocessor, each needs more independent work a thread.
-    few = block_bytes(blocks) > _SHARED_BYTES // 4
-    long_chunks = few and call.main.dtype.itemsize == 2 and not call.sums
-    return Cluster(blocks, piece, 4096 if long_chunks else 2048, parts)
+    cluster = Cluster(blocks, piece, _CHUNK * ceil_div(piece, _CHUNK * _MOST_CHUNKS), call.rows)
+    if not call.sums:
+        return cluster
+    # Each keeps its sum over many rows, so one that had to wait for room would double the time.
+    held = cluster.chunks * cluster.chunk * column_bytes(call) + _OVERHEAD_BYTES
+    room = call.card.multiprocessors * min(_SHARED_BYTES // held, _WANTED_AT_ONCE)
+    if blocks > 2:
+        room = room * 7 // 8  # A cluster stays in one group of multiprocessors, which leaves gaps.
+    return dataclasses.replace(cluster, parts=clamp(call.rows // 3, 1, room // blocks))
+
+
+def _blocks(call: Call) -> int:
+    wanted_bytes = _SHARED_BYTES // _WANTED_AT_ONCE - _OVERHEAD_BYTES
+    chunks = max(wanted_bytes // (_CHUNK * column_bytes(call)), 2)
+    blocks = ceil_div(call.width, chunks * _CHUNK)
+    fits = piece_of(call.width, PORTABLE_BLOCKS) * column_bytes(call) <= MOST_BYTES
+    portable = fits and call.card.multiprocessors < H100.multiprocessors
+    # Only an overlap lets pieces of whole lines end with a row that is not.
+    return clamp(
+        blocks, 2 if call.width % LINE else 1, PORTABLE_BLOCKS if portable else MOST_BLOCKS
+    )
