@@ -138,6 +138,11 @@ def _rms_norm() -> Iterator[Case]:
         yield Case("rms_norm", rows_of(width), targets=targets, cold=width == 7168, **MAIN)
     yield Case("rms_norm", rows_of(5120), targets=ceiling(0.95, 0.9))
     yield Case("rms_norm", rows_of(2048, 4), "float32", targets=ceiling(0.95, 0.9))
+    # Flax keeps its parameters in float32, whatever the activations are.
+    for width in (3584, 4096, 6144):
+        scale = dict(scale=Operand((width,), "float32", True, mean=1.0, deviation=0.1))
+        targets = ceiling(0.95, 0.9)
+        yield Case("rms_norm", rows_of(width), label="float32 scale", extras=scale, targets=targets)
     for width in (12288, 32768):
         yield Case("rms_norm", rows_of(width), targets=ceiling(0.95, 0.85))
     yield Case("rms_norm", rows_of(1025), targets=ceiling(0.75, 0.75))

@@ -127,6 +127,31 @@ def test_an_untested_jax_gets_xla_unless_a_kernel_is_named(monkeypatch):
     assert jax.__version__ in default.reason
 
 
+@pytest.mark.skipif(
+    not (0, 11, 2) <= jax.__version_info__ < (0, 12), reason="clusters are the default on JAX 0.11"
+)
+@pytest.mark.parametrize("op", [jaxfused.softmax, jaxfused.log_softmax, jaxfused.rms_norm])
+@pytest.mark.parametrize(
+    ("shape", "chosen"),
+    [
+        ((1024, 32_000), "mosaic_gpu"),
+        ((1024, 262_144), "mosaic_gpu"),
+        ((8, 151_936), "pallas_triton"),
+        ((1024, 50_257), "pallas_triton"),
+        ((1024, 8192), "pallas_triton"),
+    ],
+    ids=str,
+)
+def test_clusters_take_many_wide_aligned_rows(op, shape, chosen):
+    def both_directions(x):
+        y, pullback = jax.vjp(op, x)
+        return y, pullback(y)
+
+    with abstract_h100():
+        records = jaxfused.explain(both_directions, jax.ShapeDtypeStruct(shape, "bfloat16"))
+    assert [record.implementation for record in records] == [chosen, chosen]
+
+
 def test_a_card_without_clusters_streams_wide_rows():
     with abstract_device("NVIDIA A100-SXM4-80GB", "cuda"):
         assert ran(jaxfused.explain(jaxfused.softmax, WIDE)) == [("softmax", "pallas_triton")]

@@ -1,9 +1,9 @@
-"""Each size of cluster against the oracles, on widths that its blocks do not divide."""
+"""Clusters of many sizes against the oracles, on widths that their blocks do not divide."""
 
 import pytest
 
-from jaxfused._kernels.mosaic_gpu import backend, tiling
-from tests.kernels.planning import checked_calls, planned_calls
+from jaxfused._kernels.mosaic_gpu import tiling
+from tests.kernels.planning import checked_calls
 from tests.ops.calls import MOSAIC_OPS
 from tests.support import ON_HOPPER
 
@@ -14,28 +14,23 @@ pytestmark = [
 ]
 
 ROWS = 19  # Clusters that share a sum take several each, and not all the same number.
-LINES = [int(129 * 1.1**power) for power in range(42)]
-DTYPES = {1: "float16", 2: "float32", 4: "bfloat16", 8: "bfloat16", 16: "float32"}
 
 
 @pytest.mark.parametrize("name", MOSAIC_OPS)
-@pytest.mark.parametrize("blocks", DTYPES)
-def test_mosaic_cluster_of(blocks, name):
-    def sizes(calls):
-        return [tiling.for_call(call).blocks for call in calls]
-
-    # One block takes only whole lines. With more, the last overlaps the one before it.
-    widths = [lines * tiling.LINE + (blocks > 1) * tiling.VECTOR for lines in LINES]
-    plans = [planned_calls(name, DTYPES[blocks], (1, ROWS, width)) for width in widths]
-    taken = [calls for calls in plans if not any(map(backend.declines, calls))]
-    # The widest calls with such a cluster forward, and backward.
-    chosen = {
-        side: calls[0].width
-        for calls in taken
-        for side, size in enumerate(sizes(calls))
-        if size == blocks
-    }
-    assert chosen
-    for side, width in chosen.items():
-        calls = checked_calls(name, "mosaic_gpu", DTYPES[blocks], (1, ROWS, width))
-        assert sizes(calls)[side] == blocks
+@pytest.mark.parametrize(
+    ("blocks", "piece", "dtype"),
+    [
+        (1, 8256, "float16"),
+        (2, 4224, "float32"),
+        (3, 6144, "bfloat16"),
+        (8, 2112, "float16"),
+        (13, 4160, "bfloat16"),
+        (16, 4032, "float32"),
+    ],
+)
+def test_mosaic_cluster_of(blocks, piece, dtype, name, monkeypatch):
+    monkeypatch.setattr(tiling, "_blocks", lambda call: blocks)
+    # The last block overlaps the one before it, by as much as it can.
+    width = piece if blocks == 1 else blocks * (piece - tiling.LINE) + tiling.VECTOR
+    calls = checked_calls(name, "mosaic_gpu", dtype, (1, ROWS, width))
+    assert [tiling.for_call(call).piece for call in calls] == [piece, piece]

@@ -1,7 +1,7 @@
 """The Mosaic kernels under Mosaic's own interpreter, which also looks for races.
 
-It has neither a peer's shared memory nor the hardware's cluster barrier, so it runs clusters of
-one block. tests/ops/test_races.py runs the larger ones on a GPU.
+It cannot run the PTX through which blocks exchange their statistics, so it runs clusters of one
+block. tests/ops/test_races.py runs the larger ones on a GPU.
 """
 
 import dataclasses

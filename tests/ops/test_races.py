@@ -1,4 +1,4 @@
-"""The cluster kernels' blocks read each other's memory, so a race shows only now and then."""
+"""The cluster kernels' blocks write to each other's memory, so a race shows only now and then."""
 
 import functools
 
@@ -25,7 +25,7 @@ def worst_error(actual, expected, size):
 
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 @pytest.mark.parametrize(
-    "shape", [(300, 32_000), (2, 128_256), (70, 151_936), (40, 262_144)], ids=str
+    "shape", [(2000, 12_288), (300, 32_000), (2, 128_256), (70, 151_936), (40, 262_144)], ids=str
 )
 def test_fresh_inputs_give_accurate_and_repeatable_results(name, shape):
     if name == "rms_norm":  # Its backward pass holds four arrays, so the widest rows do not fit.

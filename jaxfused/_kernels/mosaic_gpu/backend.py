@@ -18,14 +18,6 @@ _KERNELS: dict[str, Callable[..., None]] = {
     "rms_norm_backward": rms_norm.backward,
 }
 _LEAST_WIDTH = 8192
-# The widths at which it measured faster than the Triton kernels on an H100.
-_FASTER_AT = {
-    "softmax": [range(24577, 2**20)],
-    "softmax_backward": [range(12289, 2**20)],
-    "log_softmax": [range(24577, 2**20)],
-    "log_softmax_backward": [range(12289, 2**20)],
-    "rms_norm": [range(12289, 24577), range(32769, 2**20)],
-}
 
 
 def declines(call: Call) -> str | None:
@@ -58,11 +50,23 @@ def discourages(call: Call) -> str | None:
     large = tiling.for_call(call).blocks > tiling.PORTABLE_BLOCKS
     if large and call.card.multiprocessors < H100.multiprocessors:
         return "a smaller card may have no room for a cluster of more than 8 blocks"
-    if call.rows < call.card.multiprocessors // 2:
+    if call.rows < call.card.multiprocessors // 3:
         return "Triton spreads a few rows over more of the card"
-    if not any(call.width in widths for widths in _FASTER_AT.get(call.op, [])):
+    if call.width < _faster_from(call):
         return "Triton is as fast at this width"
     return None
+
+
+def _faster_from(call: Call) -> int:
+    """The width from which it measured faster than the Triton kernels on an H100."""
+    if call.op == "rms_norm_backward":
+        return 24576 // call.main.dtype.itemsize
+    if call.op.endswith("_backward"):
+        return 12289
+    # On a card that is not full, a row in registers is sooner done.
+    if call.op == "rms_norm" and call.rows >= 3 * call.card.multiprocessors:
+        return 8193
+    return 24577
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

@@ -13,6 +13,7 @@ from jaxfused._kernels.tiles.layout import Layout
 WARP = 32
 VECTOR = 8  # Half-precision elements in one 16-byte access.
 _REGISTERS = 2**16  # Of a multiprocessor.
+_OCCUPANCY_STEPS = (64, 80, 96, 128, 168)  # Registers a thread, past which fewer warps fit.
 _MOST_HELD = 24576  # float32 values a program holds, so that two fit a multiprocessor.
 _MOST_SPANS = 2048
 
@@ -46,6 +47,7 @@ class Tiling:
     # Programs that share a sum over rows, each taking many tiles. None is one for each tile.
     parts: int | None = None
     reloads: bool = False  # Whether the second pass reads the tile again, to spare registers.
+    keeps_weights: bool = False  # Whether what a program's tiles share stays in its registers.
 
     @property
     def span(self) -> int:
@@ -219,13 +221,18 @@ def _summing(call: Call) -> Tiling:
     else:
         return _split(call)
 
-    fitting = clamp(_REGISTERS // (_registers(call, tiling) * tiling.warps * WARP), 1, 32)
+    needed, available = _registers(call, tiling), _REGISTERS // (tiling.warps * WARP)
+    # The compiler spends registers up to the next step.
+    spent = next((step for step in _OCCUPANCY_STEPS if step >= needed), needed)
+    keeps_weights = needed < available and needed not in _OCCUPANCY_STEPS
+    fitting = clamp(available // spent, 1, 32)
     wave = fitting * call.card.multiprocessors // (layout.count(layout.apart) * tiling.spans) or 1
     # Where their sums cost little, several waves of programs forgive a wrong guess at one.
     parts = wave * clamp(count // (256 * wave), 1, 4)
     # The sums stay smaller than the input, unless both are tiny.
     parts = min(parts, max(count // 3, 2**17 // (layout.count(layout.apart) * call.width)))
-    return dataclasses.replace(tiling, parts=clamp(parts, 1, ceil_div(count, tiling.rows)))
+    parts = clamp(parts, 1, ceil_div(count, tiling.rows))
+    return dataclasses.replace(tiling, parts=parts, keeps_weights=keeps_weights)
 
 
 def _long_summed_rows(call: Call) -> Tiling:
@@ -249,6 +256,4 @@ def _long_summed_rows(call: Call) -> Tiling:
 def _registers(call: Call, tiling: Tiling) -> int:
     """About what a thread needs for its sums, its tile and the next one as it arrives."""
     fetched = sum(a.dtype.itemsize for name, a in call.operands.items() if call.is_full_size(name))
-    needed = 16 + tiling.per_thread * (4 + fetched // 2)
-    # The compiler spends registers up to the next count at which one more warp would not fit.
-    return next((count for count in (64, 80, 96, 128, 168) if count >= needed), needed)
+    return 16 + tiling.per_thread * (4 + fetched // 2)
