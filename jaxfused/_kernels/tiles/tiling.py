@@ -65,7 +65,9 @@ def for_normalising(call: Call, held: int) -> Tiling:
     if call.strided:
         return _strided(call)
     if call.width * min(held, 2) <= _MOST_HELD:
-        return _realigned(call, _in_registers(call, 20 if held < 3 else 10))
+        # A weight as wide as the row comes from the L2 cache, and more warps hide that wait.
+        weighted = "scale" in call.operands and call.width_of("scale") >= 2048
+        return _realigned(call, _in_registers(call, 10 if held > 2 else 14 if weighted else 20))
     if call.rows < call.card.multiprocessors:
         return _realigned(call, _split(call))
     # Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
