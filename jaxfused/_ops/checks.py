@@ -97,12 +97,17 @@ def has_axes(name: str, value: jax.Array, count: int, meaning: str) -> None:
         raise ValueError(f"{name} has shape {value.shape}. It needs {meaning}.")
 
 
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
     """A static integer."""
     result = operator.index(_static(name, value, "integer", (jnp.integer,)))
-    if least is not None and result < least:
-        raise ValueError(f"{name} is {result}. It must be at least {least}.")
+    _within(name, result, least, most)
     return result
+
+
+def index(name: str, value: Any) -> int:
+    """A static integer, brought into int32 as `indices` are."""
+    limits = jnp.iinfo(jnp.int32)
+    return max(limits.min, min(integer(name, value), limits.max))
 
 
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
@@ -110,10 +115,14 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
     result = float(_static(name, value, "number", (jnp.integer, jnp.floating)))
     if not math.isfinite(result):
         raise ValueError(f"{name} is {result}. It must be finite.")
-    if not least <= result <= most:
-        bound = f"at least {least}" if result < least else f"at most {most}"
-        raise ValueError(f"{name} is {result}. It must be {bound}.")
+    _within(name, result, least, most)
     return result
+
+
+def _within(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{name} is {value}. It must be {bound}.")
 
 
 def flag(name: str, value: Any) -> bool:

@@ -70,7 +70,7 @@ def softmax_cross_entropy_with_integer_labels(
 
     op = CrossEntropy(
         axes,
-        None if ignore_index is None else checks.integer("ignore_index", ignore_index),
+        None if ignore_index is None else checks.index("ignore_index", ignore_index),
         checks.number("label_smoothing", label_smoothing, 0, 1),
         checks.number("z_loss", z_loss),
         checks.softcap(softcap),

@@ -27,6 +27,12 @@ def test_each_option(option, implementation):
     check(cross_entropy, implementation, logits=logits, labels=labels, **{option: OPTIONS[option]})
 
 
+def test_unsigned_labels_may_be_ignored_by_their_largest_value(implementation):
+    labels, options = np.uint32([1, 2**32 - 1]), dict(implementation=implementation)
+    losses = cross_entropy(np.zeros((2, 4), np.float32), labels, ignore_index=2**32 - 1, **options)
+    assert_close(losses, [np.log(4), 0])
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [(SHAPE, "float32"), ((2, 3, 301), "float16"), ((4, 50_257), "bfloat16")],

@@ -130,6 +130,8 @@ MISTAKES = [
     (cross_entropy, TypeError, dict(ignore_index=0.5)),
     (dispatch_plan, TypeError, dict(indices=X)),
     (dispatch_plan, ValueError, dict(num_experts=0)),
+    (dispatch_plan, ValueError, dict(num_experts=2**31)),
+    (routing_bitmatrix, ValueError, dict(num_experts=2**31)),
     (routing_bitmatrix, TypeError, dict(indices=X)),
     (routing_bitmatrix, ValueError, dict(num_experts=-1)),
 ]
