@@ -1,4 +1,4 @@
-"""Every use of a JAX internal, and every difference between JAX versions."""
+"""What dispatch needs of JAX's internals, and where JAX's versions differ in it."""
 
 import contextlib
 import warnings
@@ -11,10 +11,12 @@ from jax.interpreters import mlir
 
 from jaxfused._kernels.call import H100, Card
 
-# For compiling ahead of time, when only the card's name is known.
+# For compiling ahead of time, when only the card's name is known. The first prefix counts.
 _ABSENT_CARDS = (
+    Card("NVIDIA H100 PCIe", capability=90, multiprocessors=114),
     H100,
     Card("NVIDIA H200", capability=90, multiprocessors=132),
+    Card("NVIDIA GH200", capability=90, multiprocessors=132),
     Card("NVIDIA A100", capability=80, multiprocessors=108),
     Card("NVIDIA B200", capability=100, multiprocessors=148),
     Card("Tesla T4", capability=75, multiprocessors=40),

@@ -152,6 +152,13 @@ def test_clusters_take_many_wide_aligned_rows(op, shape, chosen):
     assert [record.implementation for record in records] == [chosen, chosen]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+def test_a_smaller_hopper_card_gets_no_cluster_that_it_may_have_no_room_for():
+    widest = jax.ShapeDtypeStruct((256, 2**19), np.float32)
+    with abstract_device("NVIDIA H100 PCIe", "cuda"):
+        assert ran(jaxfused.explain(jaxfused.softmax, widest)) == [("softmax", "pallas_triton")]
+
+
 def test_a_card_without_clusters_streams_wide_rows():
     with abstract_device("NVIDIA A100-SXM4-80GB", "cuda"):
         assert ran(jaxfused.explain(jaxfused.softmax, WIDE)) == [("softmax", "pallas_triton")]

@@ -101,6 +101,7 @@ def modes_of(call):
         "sum_per_tile": Layout(call).accumulates and tiles_each == 1,
         "sum_of_tiles": tiles_each > 1,
         "reloads": tiling.reloads,
+        "keeps_weights": tiling.keeps_weights,
     }
     return {name for name, taken in modes.items() if taken}
 

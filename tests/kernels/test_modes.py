@@ -89,6 +89,8 @@ def test_a_sum_over_one_tile_a_program(case, kernel):
     ("add_rms_norm", "bfloat16", (1, 23), ODD[20:], BACKWARD, "sum_of_tiles held"),
     ("add_rms_norm", "float32", (1, 23), ALIGNED, BACKWARD, "sum_of_tiles reloads"),
     ("rms_norm", "float32", (1, 23), ODD, BACKWARD, "sum_of_tiles split"),
+    ("rms_norm", "bfloat16", (7, 9), ALIGNED[20:], BACKWARD, "sum_of_tiles keeps_weights"),
+    ("capped_row_bias", "float32", (7, 9), ALIGNED[20:], BACKWARD, "sum_of_tiles keeps_weights"),
     ("bias", "float32", (7, 2), ALIGNED, BACKWARD, "sum_of_tiles reloads"),
     ("bias", "bfloat16", (7, 2), ODD, BACKWARD, "sum_of_tiles split"),
     ("middle_rms_norm", "float32", (7, 1001), ODD, BACKWARD, "sum_of_tiles strided"),

@@ -21,7 +21,7 @@ def kind_of(call):
     """A tiling's modes. Streamed ones are told apart by their sizes too, since they are few."""
     modes, tiling = modes_of(call), tiling_of(call)
     sizes = (tiling.chunk, tiling.chunks, tiling.warps) if "streamed" in modes else ()
-    return modes - {"several_rows"}, sizes
+    return modes - {"several_rows", "keeps_weights"}, sizes
 
 
 def changes(kind_at, most):

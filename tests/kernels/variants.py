@@ -26,6 +26,11 @@ def _from_logits(x):
     return dict(scale=normal((), seed=6) + 2, sinks=normal(x.shape[1:2], seed=7), softcap=5.0)
 
 
+def _row_bias(x):
+    """The bias is the same for all the rows of its gradient's sum, and the mask only for some."""
+    return dict(bias=normal(x.shape[-1], x.dtype, seed=5), mask=coin_flips(x[:, :1].shape))
+
+
 def _middle_scale(x):
     return dict(axis=1, scale=normal(x.shape[1], seed=3))
 
@@ -44,6 +49,7 @@ VARIANTS = {
         "cross_entropy", lambda x: dict(label_smoothing=0.1, where=coin_flips((1, 1, x.shape[-1])))
     ),
     "bias": _attention(_shared_bias),
+    "capped_row_bias": _with("masked_softmax", lambda x: dict(_row_bias(x), softcap=5.0)),
     "capped": _attention(_from_logits),
     "causal": _attention(is_causal=True),
     "causal_bias": _attention(_shared_bias, is_causal=True),

@@ -60,7 +60,7 @@ def discourages(call: Call) -> str | None:
 def _faster_from(call: Call) -> int:
     """The width from which it measured faster than the Triton kernels on an H100."""
     if call.op == "rms_norm_backward":
-        return 24576 // call.main.dtype.itemsize
+        return 12288 if call.main.dtype.itemsize == 2 else _LEAST_WIDTH
     if call.op.endswith("_backward"):
         return 12289
     # On a card that is not full, a row in registers is sooner done.

@@ -1,4 +1,4 @@
-"""Launches a row kernel with one cluster a row. Each row is read from memory once."""
+"""Launches a row kernel on clusters, a row at a time. Each row is read from memory once."""
 
 import functools
 from collections.abc import Callable

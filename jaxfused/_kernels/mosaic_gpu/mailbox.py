@@ -18,6 +18,7 @@ from jaxlib.mlir.dialects import llvm
 
 BLOCK_AXIS = "block"
 
+# The PTX below is written for these two sizes.
 # A block can be one row ahead of a peer that has yet to read its mail, so rows take turns between
 # two sides. It cannot be two ahead, since that takes the peer's next letter.
 _SIDES = 2
@@ -76,14 +77,17 @@ class Mailbox:
     def __init__(self, barriers: Any, letters: Any) -> None:
         """Returns once every block of the cluster is ready to receive."""
         self._barriers, self._letters, self._blocks = barriers, letters, letters.shape[1]
+        self._used = False  # A loop over rows traces its body once.
         if self._blocks > 1:
             _run(_OPEN, [barriers.at[side] for side in range(_SIDES)])
 
     def exchange(self, turn: Any, statistics: Sequence[jax.Array]) -> list[list[jax.Array]]:
         """For each statistic, every block's value, in the same order in all blocks.
 
-        `turn` counts this cluster's exchanges from 0.
+        Call it once for each of the cluster's rows, which `turn` counts from 0.
         """
+        assert len(statistics) <= _LETTER and not self._used, "one letter of two values a row"
+        self._used = True
         if self._blocks == 1:
             return [[value] for value in statistics]
         side, phase = jnp.int32(turn) & 1, jnp.int32(turn) >> 1 & 1

@@ -59,8 +59,10 @@ def for_call(call: Call) -> Cluster:
     # Each keeps its sum over many rows, so one that had to wait for room would double the time.
     held = cluster.chunks * cluster.chunk * column_bytes(call) + _OVERHEAD_BYTES
     room = call.card.multiprocessors * min(_SHARED_BYTES // held, _WANTED_AT_ONCE)
-    if blocks > 2:  # A cluster stays within one group of multiprocessors, which leaves gaps.
-        room -= room * max(blocks, 8) // 64
+    if blocks > 2:
+        # A cluster stays within one group of multiprocessors, which leaves gaps: allow for an
+        # eighth of the card, rising to a quarter for the largest clusters.
+        room -= room * max(blocks, PORTABLE_BLOCKS) // (4 * MOST_BLOCKS)
     return dataclasses.replace(cluster, parts=clamp(call.rows // 3, 1, room // blocks))
 
 

@@ -98,7 +98,7 @@ class _Grid:
         operands = {} if windowed else call.operands
         # Few such programs run at once, so each asks for its next tile before it uses this one.
         early = list(filter(call.is_full_size, operands))
-        shared = [n for n, a in operands.items() if all(a.shape[axis] == 1 for axis in along)]
+        constant = [n for n, a in operands.items() if all(a.shape[axis] == 1 for axis in along)]
 
         def work(tile_at: Any, part: Any) -> None:
             def tile_of(turn: Any) -> Tile:
@@ -107,7 +107,7 @@ class _Grid:
             def fetch(names: list[str], turn: Any) -> list[Arrays]:
                 return [{n: chunk.raw(n) for n in names} for chunk in tile_of(turn).chunks]
 
-            kept = fetch(shared if tiling.keeps_weights else [], 0)
+            kept = fetch(constant if tiling.keeps_weights else [], 0)
 
             def take_turn(turn: Any, state: Any) -> Any:
                 sums, fetched = state

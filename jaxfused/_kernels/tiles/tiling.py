@@ -226,6 +226,7 @@ def _summing(call: Call) -> Tiling:
     needed, available = _registers(call, tiling), _REGISTERS // (tiling.warps * WARP)
     # The compiler spends registers up to the next step.
     spent = next((step for step in _OCCUPANCY_STEPS if step >= needed), needed)
+    # A weight adds few registers, but a kernel at a limit would spill or lose a program for them.
     keeps_weights = needed < available and needed not in _OCCUPANCY_STEPS
     fitting = clamp(available // spent, 1, 32)
     wave = fitting * call.card.multiprocessors // (layout.count(layout.apart) * tiling.spans) or 1
