@@ -35,5 +35,5 @@ def kernel(request):
 
 @pytest.fixture(scope="session", params=["xla", *WIDE_ROW_KERNELS])
 def wide_implementation(request):
-    """Adds Mosaic GPU: for unmasked last axes of 8,192 or more that are multiples of 8."""
+    """Adds Mosaic GPU: for unmasked last axes of 8,192 or more, which for RMSNorm divide by 8."""
     return request.param

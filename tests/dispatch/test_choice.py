@@ -137,12 +137,15 @@ def test_an_untested_jax_gets_xla_unless_a_kernel_is_named(monkeypatch):
         ((1024, 32_000), "mosaic_gpu"),
         ((1024, 262_144), "mosaic_gpu"),
         ((8, 151_936), "pallas_triton"),
-        ((1024, 50_257), "pallas_triton"),
+        ((1024, 50_257), "mosaic_gpu"),
         ((1024, 8192), "pallas_triton"),
     ],
     ids=str,
 )
-def test_clusters_take_many_wide_aligned_rows(op, shape, chosen):
+def test_clusters_take_many_wide_rows(op, shape, chosen):
+    if op is jaxfused.rms_norm and shape[-1] % 8:
+        chosen = "pallas_triton"
+
     def both_directions(x):
         y, pullback = jax.vjp(op, x)
         return y, pullback(y)

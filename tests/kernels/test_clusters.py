@@ -1,11 +1,14 @@
 """Clusters of many sizes against the oracles, on widths that their blocks do not divide."""
 
+import numpy as np
 import pytest
 
+import jaxfused
 from jaxfused._kernels.mosaic_gpu import tiling
 from tests.kernels.planning import checked_calls
 from tests.ops.calls import MOSAIC_OPS
-from tests.support import ON_HOPPER
+from tests.ops.harness import check
+from tests.support import ON_HOPPER, normal
 
 pytestmark = [
     pytest.mark.gpu,
@@ -34,3 +37,21 @@ def test_mosaic_cluster_of(blocks, piece, dtype, name, monkeypatch):
     width = piece if blocks == 1 else blocks * (piece - tiling.LINE) + tiling.VECTOR
     calls = checked_calls(name, "mosaic_gpu", dtype, (1, ROWS, width))
     assert [tiling.for_call(call).piece for call in calls] == [piece, piece]
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(8193, "float16"), (16_390, "float32"), (50_257, "bfloat16"), (131_071, "float32")],
+)
+def test_mosaic_cluster_at_an_odd_width(width, dtype, name):
+    checked_calls(name, "mosaic_gpu", dtype, (1, ROWS, width))
+
+
+@pytest.mark.parametrize("op", [jaxfused.softmax, jaxfused.log_softmax])
+@pytest.mark.parametrize("value", [30, np.nan, np.inf])
+def test_mosaic_keeps_a_row_s_loose_columns_to_that_row(op, value):
+    """Every third row has `value` at an end, in a vector that it shares with its neighbour."""
+    x = normal((48, 8193))
+    x[::6, 0] = x[3::6, -1] = value
+    check(op, "mosaic_gpu", x=x)

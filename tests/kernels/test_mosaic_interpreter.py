@@ -7,14 +7,16 @@ block. tests/ops/test_races.py runs the larger ones on a GPU.
 import dataclasses
 import functools
 import importlib
+import types
 
 import jax
+import numpy as np
 import pytest
 
 from jaxfused._kernels.mosaic_gpu import backend, tiling
 from tests.kernels.planning import planned_calls
 from tests.kernels.variants import VARIANTS
-from tests.ops.harness import oracle_of, random_cotangent
+from tests.ops.harness import integers, oracle_of, random_cotangent
 from tests.support import assert_close, normal
 
 pytestmark = pytest.mark.skipif(
@@ -85,3 +87,26 @@ def test_one_block_is_right_and_has_no_race(variant, dtype, width, interpret):
 def test_the_detector_notices_a_missing_fence(interpret, monkeypatch):
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.commit_smem", lambda: None)
     assert run_both_directions(interpret, "softmax", "bfloat16", 8192)
+
+
+@pytest.mark.parametrize("width", [8192 + 8, 8192 + 3, 3 * 4096 + 1])
+def test_blocks_count_each_column_once_and_store_it(width, monkeypatch):
+    """Without their mailbox, three blocks each add the sum of their own columns to those."""
+    plgpu = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+    launch = importlib.import_module("jaxfused._kernels.mosaic_gpu.launch")
+    alone = types.SimpleNamespace(exchange=lambda turn, sums: [[value] for value in sums])
+    monkeypatch.setattr(launch, "Mailbox", lambda *refs: alone)
+    monkeypatch.setattr(tiling, "_blocks", lambda call: 3)
+
+    def body(tile):
+        [own] = tile.sums(lambda chunk: [chunk.load("x")])
+        tile.store(lambda chunk: {"y": chunk.load("x") + own})
+
+    x = integers((8, width), 1, 100).astype(np.float32)  # Rows start at every offset.
+    call, _ = planned_calls("softmax", "float32", (1, *x.shape))
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = launch.launch(
+            call, {"x": x}, body, tiling.for_call(call), plgpu.InterpretGPUParams()
+        )
+    for row, sums in zip(x, np.reshape(results["y"], x.shape) - x, strict=True):
+        assert np.unique(sums).sum() == row.sum()

@@ -97,11 +97,17 @@ def test_triton_tilings_are_legal(variant, dtype):
 
 def assert_legal_cluster(call, cluster):
     assert 1 <= cluster.blocks <= 16
-    assert cluster.piece <= call.width <= cluster.blocks * cluster.piece
+    # The whole vectors in a row. One of an odd width may start just past a boundary, and lose one.
+    most = call.width - call.width % 8
+    least = most - 8 if call.width % 8 else most
+    assert cluster.piece <= least and most <= cluster.blocks * cluster.piece
+    if call.width % 8:
+        assert cluster.blocks > 1, "one block holds the loose columns of one end"
+        assert cluster.tail + 7 <= cluster.chunk
     assert cluster.chunk % (128 * 8) == 0, "each of 128 threads takes whole vectors"
     assert cluster.chunks >= 2, "a reduction reads a first chunk and a last one"
     assert cluster.chunks <= 32, "each has a barrier, and Mosaic allows 32"
-    repeated = cluster.blocks * cluster.piece - call.width
+    repeated = cluster.blocks * cluster.piece - least
     assert repeated <= cluster.chunk, "only the last block's first chunk masks repeated columns"
     for array in call.arrays.values():
         assert cluster.piece * array.dtype.itemsize % 128 == 0
@@ -119,7 +125,7 @@ def assert_legal_cluster(call, cluster):
 def test_mosaic_clusters_are_legal(variant, dtype):
     rng, sizes = random.Random(f"{variant} {dtype}"), set()
     for _ in range(3 * SHAPES_EACH):
-        width = 8192 + 8 * (random_size(rng, 18) - 1)
+        width = 8192 + rng.choice([1, 8]) * (random_size(rng, 18) - 1)
         shape, card = (1, random_size(rng, 11), width), rng.choice([H100, SMALL_CARD])
         for call in planned_calls(variant, dtype, shape, card):
             if not mosaic.declines(call):

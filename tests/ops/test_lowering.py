@@ -59,6 +59,12 @@ def test_clusters(name, width, dtype):
     assert_kernels(name, op, "mosaic_gpu", **arguments)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_clusters_at_an_odd_width(dtype):
+    assert_kernels("softmax", jaxfused.softmax, "mosaic_gpu", x=blank(1024, 50_257, dtype=dtype))
+
+
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 def test_a_middle_axis(name):
     assert_kernels(name, getattr(jaxfused, name), x=blank(64, 512, 4096), axis=1)

@@ -25,11 +25,13 @@ def worst_error(actual, expected, size):
 
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 @pytest.mark.parametrize(
-    "shape", [(2000, 12_288), (300, 32_000), (2, 128_256), (70, 151_936), (40, 262_144)], ids=str
+    "shape",
+    [(2000, 12_288), (300, 32_000), (2, 128_256), (301, 50_257), (70, 151_936), (40, 262_144)],
+    ids=str,
 )
 def test_fresh_inputs_give_accurate_and_repeatable_results(name, shape):
     if name == "rms_norm":  # Its backward pass holds four arrays, so the widest rows do not fit.
-        shape = shape[0], min(shape[1], 196_608)
+        shape = shape[0], min(shape[1] // 8 * 8, 196_608)
 
     @jax.jit
     def fresh(seed):

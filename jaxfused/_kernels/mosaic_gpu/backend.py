@@ -29,8 +29,10 @@ def declines(call: Call) -> str | None:
         return f"it needs a Hopper card, and this is a {call.card.name}"
     if jax.__version_info__ < (0, 11, 2):
         return "it needs JAX 0.11.2 or newer"
-    if call.strided or call.width < _LEAST_WIDTH or call.width % tiling.VECTOR:
-        return f"it takes the last axis, at widths from {_LEAST_WIDTH} that are multiples of 8"
+    if call.strided or call.width < _LEAST_WIDTH:
+        return f"it takes the last axis, at widths from {_LEAST_WIDTH}"
+    if call.width % tiling.VECTOR and call.op.startswith("rms_norm"):
+        return "it takes rms_norm at widths that are multiples of 8"
     if (
         tiling.piece_of(call.width, tiling.MOST_BLOCKS) * tiling.column_bytes(call)
         > tiling.MOST_BYTES
@@ -63,10 +65,11 @@ def _faster_from(call: Call) -> int:
         return 12288 if call.main.dtype.itemsize == 2 else _LEAST_WIDTH
     if call.op.endswith("_backward"):
         return 12289
-    # On a card that is not full, a row in registers is sooner done.
-    if call.op == "rms_norm" and call.rows >= 3 * call.card.multiprocessors:
+    if call.rows < 3 * call.card.multiprocessors:
+        return 24577  # On a card that is not full, a row in registers is sooner done.
+    if call.op == "rms_norm":
         return 8193
-    return 24577
+    return 12289 if call.width % tiling.VECTOR else 16385
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

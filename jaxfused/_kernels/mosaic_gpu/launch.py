@@ -13,18 +13,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.mosaic_gpu import tile as tiles
 from jaxfused._kernels.mosaic_gpu.mailbox import BLOCK_AXIS, Mailbox, scratch_types
+from jaxfused._kernels.mosaic_gpu.piece import Piece, for_each_chunk
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster, buffer_of
-
-_IN_BOUNDS = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
 
 
 def launch(
     call: Call, operands: Arrays, body: Callable[..., None], cluster: Cluster, interpret: Any = None
 ) -> Arrays:
-    width, piece, homes = call.width, cluster.piece, buffer_of(call)
+    homes = buffer_of(call)
     types = {
         name: jax.ShapeDtypeStruct(
-            (cluster.parts if name in call.sums else call.rows, width), r.dtype
+            ((cluster.parts if name in call.sums else call.rows) * call.width,), r.dtype
         )
         for name, r in call.results.items()
     }
@@ -33,30 +32,14 @@ def launch(
         arrays = dict(zip([*operands, *types], refs, strict=True))
         shared = {name: buffers[home] for name, home in homes.items()}
         part = lax.axis_index("part")
-        share = piece * lax.axis_index(BLOCK_AXIS) if cluster.blocks > 1 else jnp.int32(0)
-        start = jnp.minimum(share, width - piece)
+        block = lax.axis_index(BLOCK_AXIS) if cluster.blocks > 1 else jnp.int32(0)
         mailbox = Mailbox(*mail)
 
-        def piece_of(name: str, row: Any) -> Any:
-            return arrays[name].at[row if arrays[name].shape[0] > 1 else 0, pl.ds(start, piece)]
-
         def take(turn: Any) -> None:
-            row = part + turn * cluster.parts
-
-            def request(number: Any, length: int) -> None:
-                columns = pl.ds(number * cluster.chunk, length)
-                for name in operands:
-                    source, target = piece_of(name, row).at[columns], shared[name].at[columns]
-                    plgpu.copy_gmem_to_smem(source, target, arrived.at[number], oob_mode=_IN_BOUNDS)
-
-            # A barrier for each chunk lets the first pass begin while the rest is on its way.
-            tiles.for_each_chunk(cluster, request)
-            results = {name: piece_of(name, row) for name in types}
-            exchange = functools.partial(mailbox.exchange, turn)
-            body(
-                tiles.ClusterTile(call, cluster, shared, results, exchange, arrived, share - start)
-            )
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            piece = Piece(call, cluster, arrays, shared, part + turn * cluster.parts, block)
+            piece.fetch(arrived)
+            body(tiles.ClusterTile(call, piece, functools.partial(mailbox.exchange, turn), arrived))
+            piece.finish()
 
         if not call.sums:
             return take(0)
@@ -71,8 +54,9 @@ def launch(
 
         turns = lax.div(call.rows - part + cluster.parts - 1, cluster.parts)
         pl.loop(0, turns)(take)
-        plgpu.copy_smem_to_gmem(shared[summed].at[:piece], piece_of(summed, part))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        sums = Piece(call, cluster, arrays, shared, part, block)
+        for_each_chunk(cluster, functools.partial(sums.send_chunk, [summed]))
+        sums.finish()
 
     length = cluster.chunks * cluster.chunk
     buffers = {home: plgpu.SMEM((length,), call.arrays[home].dtype) for home in homes.values()}
@@ -94,6 +78,6 @@ def launch(
         ),
         interpret=interpret,
         **(clustered if cluster.blocks > 1 else {}),
-    )(*(array.reshape(-1, width) for array in operands.values()))
+    )(*(array.reshape(-1) for array in operands.values()))
     results = dict(zip(types, outputs, strict=True))
-    return results | {name: results[name].sum(0) for name in call.sums}
+    return results | {name: results[name].reshape(cluster.parts, -1).sum(0) for name in call.sums}

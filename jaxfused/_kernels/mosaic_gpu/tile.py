@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.mosaic_gpu.piece import Piece, for_each_chunk
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.tile import LOWEST, total
 
-Refs = dict[str, Any]
 Terms = Callable[["_Chunk"], Sequence[jax.Array]]
 Exchange = Callable[[Sequence[jax.Array]], list[list[jax.Array]]]
 
@@ -26,12 +26,6 @@ def exp_is_cheap(call: Call) -> bool:
 
 def chunk_layout(call: Call, cluster: Cluster) -> Any:
     return plgpu.Layout.WG_STRIDED((cluster.chunk,), vec_size=16 // call.main.dtype.itemsize)
-
-
-def for_each_chunk(cluster: Cluster, visit: Callable[[Any, int], None]) -> None:
-    """Call `visit` with each chunk's number and length."""
-    pl.loop(0, cluster.chunks - 1)(lambda number: visit(number, cluster.chunk))
-    visit(cluster.chunks - 1, cluster.tail)
 
 
 class _Chunk:
@@ -51,23 +45,10 @@ class _Chunk:
 
 
 class ClusterTile:
-    def __init__(
-        self,
-        call: Call,
-        cluster: Cluster,
-        shared: Refs,
-        results: Refs,
-        exchange: Exchange,
-        arrived: Any,
-        repeated: Any,
-    ) -> None:
-        """`shared` and `results` hold this block's piece, in shared and in global memory.
-
-        The first `repeated` columns of the piece are also the last of the block before.
-        """
-        self.call, self.cluster, self.width = call, cluster, call.width
-        self.shared, self.layout = shared, chunk_layout(call, cluster)
-        self._results, self._exchange, self._repeated = results, exchange, repeated
+    def __init__(self, call: Call, piece: Piece, exchange: Exchange, arrived: Any) -> None:
+        self.call, self.cluster, self.width = call, piece.cluster, call.width
+        self.shared, self.layout = piece.shared, chunk_layout(call, piece.cluster)
+        self._piece, self._exchange = piece, exchange
         self._arrived = arrived  # Each chunk's barrier, until the first pass has waited on them.
 
     def has(self, name: str) -> bool:
@@ -93,10 +74,11 @@ class ClusterTile:
         def step(number: Any, state: list[jax.Array]) -> list[jax.Array]:
             return list(map(combine, state, terms_at(number)))
 
-        overlaps = cluster.piece * cluster.blocks > self.width
-        state = masked(0, lanes >= self._repeated if overlaps else None)
+        overlaps = cluster.piece * cluster.blocks != self.width
+        state = masked(0, lanes >= self._piece.repeated if overlaps else None)
         state = lax.fori_loop(1, last, step, state)
-        tail = masked(last, lanes < cluster.tail if cluster.tail < cluster.chunk else None)
+        held = cluster.tail + self._piece.loose
+        tail = masked(last, lanes < held if cluster.tail < cluster.chunk else None)
         return list(map(combine, state, tail))
 
     def _piece_sums(self, terms: Terms) -> list[jax.Array]:
@@ -117,10 +99,7 @@ class ClusterTile:
         return [peak, total(rescaled)]
 
     def store(self, results: Callable[[_Chunk], Arrays]) -> None:
-        """Results leave through the copy engine, since Mosaic's own stores may not vectorise.
-
-        A column that two blocks hold is stored twice, with the same value.
-        """
+        """Results leave through the copy engine, since Mosaic's own stores may not vectorise."""
 
         def store_chunk(number: Any, length: int) -> None:
             chunk = _Chunk(self, number)
@@ -128,11 +107,7 @@ class ClusterTile:
             for name, values in named.items():
                 values = values + chunk.load(name) if name in self.call.sums else values
                 self.shared[name][chunk.columns] = values.astype(self.shared[name].dtype)
-            plgpu.commit_smem()
-            columns = pl.ds(number * self.cluster.chunk, length)
-            for name in named.keys() - self.call.sums:
-                plgpu.copy_smem_to_gmem(
-                    self.shared[name].at[columns], self._results[name].at[columns]
-                )
+            rows = [name for name in named if name not in self.call.sums]
+            self._piece.send_chunk(rows, number, length)
 
         for_each_chunk(self.cluster, store_chunk)

@@ -47,7 +47,9 @@ def column_bytes(call: Call) -> int:
 
 
 def piece_of(width: int, blocks: int) -> int:
-    return ceil_div(width, blocks * LINE) * LINE
+    piece = ceil_div(width - width % VECTOR, blocks * LINE) * LINE
+    # Loose columns need room in the last chunk.
+    return piece + LINE if width % VECTOR and piece % _CHUNK == 0 else piece
 
 
 def for_call(call: Call) -> Cluster:

@@ -64,11 +64,15 @@ def for_normalising(call: Call, held: int) -> Tiling:
         return _summing(call)
     if call.strided:
         return _strided(call)
+    full = call.rows >= call.card.multiprocessors
+    if full and held == 1 and call.width % VECTOR and 2**14 < call.width <= 2**15:
+        # Realigning takes registers, and with larger tiles only one program would fit.
+        return _realigned(call, _streamed(call, 1, 4096, 2, warps=16))
     if call.width * min(held, 2) <= _MOST_HELD:
         # A weight as wide as the row comes from the L2 cache, and more warps hide that wait.
         weighted = "scale" in call.operands and call.width_of("scale") >= 2048
         return _realigned(call, _in_registers(call, 10 if held > 2 else 14 if weighted else 20))
-    if call.rows < call.card.multiprocessors:
+    if not full:
         return _realigned(call, _split(call))
     # Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
     if held == 1 and 2**15 < call.width <= 2**16:
