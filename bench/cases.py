@@ -70,6 +70,8 @@ def _wide_softmax() -> Iterator[Case]:
         yield Case("softmax", rows_of(width), targets=even, cold=width == 262144, **MAIN)
     yield Case("softmax", rows_of(32768, 4), "float32", targets=even, **MAIN)
     yield Case("softmax", rows_of(50257), targets=odd, **MAIN)
+    for width in (16385, 200019):
+        yield Case("softmax", rows_of(width), targets=odd, peers=True)
     for width in (32000, 128256, 151936):
         yield Case("softmax", rows_of(width), targets=even, peers=True)
     for width in (32000, 151936):
@@ -200,7 +202,7 @@ def _top_k() -> Iterator[Case]:
 
 def _cross_entropy() -> Iterator[Case]:
     targets = ceiling(0.9, 0.9) + BEATS_PEERS
-    for width in (32000, 50257, 128256, 151936, 262144):
+    for width in (16385, 32000, 50257, 128256, 151936, 262144):
         yield Case(
             "cross_entropy", rows_of(width), targets=targets, peers=True, cold=width == 50257
         )

@@ -57,6 +57,7 @@ def cases(*rows):
     ("wide_window", "bfloat16", (1, MANY), ODD, FORWARD, "streamed realigned"),
     ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "streamed"),
     ("smoothed_cross_entropy", "bfloat16", (1, MANY), ODD, FORWARD, "split realigned"),
+    ("smoothed_cross_entropy", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
     ("top_k", "float32", (1, 3), ODD, BACKWARD, "split"),
 )
 def test_rows_along_the_last_axis(case, kernel):

@@ -52,7 +52,7 @@ def discourages(call: Call) -> str | None:
     large = tiling.for_call(call).blocks > tiling.PORTABLE_BLOCKS
     if large and call.card.multiprocessors < H100.multiprocessors:
         return "a smaller card may have no room for a cluster of more than 8 blocks"
-    if call.rows < call.card.multiprocessors // 3:
+    if call.rows < call.card.multiprocessors // 2:
         return "Triton spreads a few rows over more of the card"
     if call.width < _faster_from(call):
         return "Triton is as fast at this width"

@@ -84,11 +84,13 @@ def for_reducing(call: Call) -> Tiling:
     """For a kernel that only reduces its rows."""
     if call.strided or call.width <= 8192:
         return for_normalising(call, held=1)
-    if call.width % VECTOR or call.rows < 2 * call.card.multiprocessors:
+    short = call.width <= 24576  # Such a row takes small steps, since the last is part padding.
+    if (call.width % VECTOR and not short) or call.rows < 2 * call.card.multiprocessors:
         return _realigned(call, _split(call, warps=4))
+    warps = 4 if short else 8
     # Enough programs that the last of them to finish are a small share of the work.
     spans = ceil_div(16 * call.card.multiprocessors, call.rows)
-    return _in_spans(_streamed(call, 1, 2048, 4, warps=8), spans)
+    return _realigned(call, _in_spans(_streamed(call, 1, warps * WARP * VECTOR, 4, warps), spans))
 
 
 def for_mapping(call: Call, realign: bool = True) -> Tiling:
