@@ -40,7 +40,8 @@ def declines(call: Call) -> str | None:
         return "a row this wide does not fit in a cluster's shared memory"
     for name, array in call.arrays.items():
         if array.size != call.width * (1 if name in ("scale", "dscale") else call.rows):
-            return f"it needs one scale for all rows and nothing else shared, unlike {name}"
+            needed = "the same for all rows" if "scale" in name else "separate for each row"
+            return f"it needs {name} to be {needed}, and broadcasting or vmap makes it otherwise"
     if call.needs_64_bit_offsets:
         return "it takes arrays of fewer than 2^30 elements"
     return None

@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.mosaic_gpu.tiling import VECTOR, Cluster
+from jaxfused._kernels.tiles.rows import round_up
 
 Refs = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Piece:
     """The copy engine moves whole 16-byte vectors, so the pieces cover the row's whole vectors.
 
     A row of an odd width has a few loose columns before and after those. The first and the last
-    block each move theirs one by one, and hold them just past the end of their piece.
+    block each move theirs one by one, and hold them past their piece, outermost first.
 
     Attributes:
         repeated: How many of the piece's first columns are also the last of the block before.
@@ -42,7 +43,8 @@ class Piece:
         before = after = 0
         self.loose: Any = 0
         if self.is_ragged:
-            before, after = (0 - self._first) & VECTOR - 1, (self._first + call.width) & VECTOR - 1
+            before = round_up(self._first, VECTOR) - self._first
+            after = (self._first + call.width) & (VECTOR - 1)
             is_last = block == cluster.blocks - 1
             self.loose = jnp.where(block == 0, before, jnp.where(is_last, after, 0))
         share = before + block * cluster.piece
@@ -50,7 +52,7 @@ class Piece:
         self.repeated = share - self._start
 
     def _offset(self, name: str, column: Any) -> Any:
-        is_one_row = self._arrays[name].size == self._call.width
+        is_one_row = self._arrays[name].size == self._call.width  # As a scale is.
         return column if is_one_row else self._first + column
 
     def _chunk(self, name: str, number: Any, length: int) -> tuple[Any, Any]:
@@ -73,7 +75,7 @@ class Piece:
 
         for_each_chunk(self.cluster, request)
         if self.is_ragged:
-            # As many as there can be, and all before the first store, so as to wait only once.
+            # Every block loads as many as there can be at once, and ignores those past `loose`.
             places = [(name, n) for name in self._call.operands for n in range(VECTOR - 1)]
             values = [self._arrays[name][self._loose_offset(name, n)] for name, n in places]
             for (name, number), value in zip(places, values, strict=True):

@@ -11,7 +11,7 @@ LINE = 64  # Mosaic copies multiples of 128 bytes.
 PORTABLE_BLOCKS = 8  # A cluster that every Hopper card has room for.
 MOST_BLOCKS = 16
 MOST_BYTES = 192 * 1024
-_CHUNK = 2048
+_CHUNK = 2 * LINE * MOST_BLOCKS  # No less: all that a piece repeats must lie in its first chunk.
 _MOST_CHUNKS = 32  # Each has a barrier, and Mosaic tracks no more.
 _SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
 _OVERHEAD_BYTES = 4 * 1024  # Of a block: barriers, reductions and the driver's share.
@@ -21,7 +21,7 @@ _WANTED_AT_ONCE = 5  # Blocks on a multiprocessor, so that one computes while th
 @dataclass(frozen=True)
 class Cluster:
     blocks: int
-    piece: int  # Columns a block holds. The last piece starts early enough to end with the row.
+    piece: int  # Columns a block holds. The last starts early, to end with the row's vectors.
     chunk: int  # Columns in registers at once, over a block's 128 threads.
     parts: int  # Clusters in the grid. With fewer than there are rows, each takes several.
 
@@ -74,7 +74,7 @@ def _blocks(call: Call) -> int:
     blocks = ceil_div(call.width, chunks * _CHUNK)
     fits = piece_of(call.width, PORTABLE_BLOCKS) * column_bytes(call) <= MOST_BYTES
     portable = fits and call.card.multiprocessors < H100.multiprocessors
-    # Only an overlap lets pieces of whole lines end with a row that is not.
+    # A row that is not whole lines needs two pieces: to overlap, and to hold its two loose ends.
     return clamp(
         blocks, 2 if call.width % LINE else 1, PORTABLE_BLOCKS if portable else MOST_BLOCKS
     )
