@@ -6,12 +6,18 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxfused._dispatch.backends import BACKENDS
 
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
 KERNEL = "pallas_triton" if ON_GPU else "interpret"
+
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters")
+needs_jax_for_clusters = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2"
+)
 
 _RUNS_HERE = {
     "interpret": not ON_GPU,

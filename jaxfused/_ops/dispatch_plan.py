@@ -42,7 +42,7 @@ def routing_bitmatrix(indices: ArrayLike, num_experts: int) -> jax.Array:
     """
     indices = checks.indices("indices", indices)
     checks.has_axes("indices", indices, 1, "an axis of chosen experts")
-    num_experts = checks.integer("num_experts", num_experts, 1, 2**31 - 1)
+    num_experts = _checked_experts(num_experts)
     # XLA fuses all of this into one kernel.
     with standard_promotion():
         experts, words = indices[..., None], jnp.arange(-(-num_experts // 32), dtype=jnp.int32)
@@ -65,8 +65,12 @@ def dispatch_plan(
     sharding = jax.typeof(experts).sharding
     if any(sharding.spec):  # The sort is over all devices' tokens, so each needs them all.
         experts = jax.sharding.reshard(experts, sharding.update(spec=jax.P()))
-    op = Plan((-1,), checks.integer("num_experts", num_experts, 1, 2**31 - 1))
+    op = Plan((-1,), _checked_experts(num_experts))
     return DispatchPlan(**apply(op, implementation, indices=experts.reshape(-1)))
+
+
+def _checked_experts(num_experts: int) -> int:
+    return checks.integer("num_experts", num_experts, least=1, most=2**31 - 1)
 
 
 @dataclass(frozen=True)

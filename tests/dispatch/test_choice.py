@@ -18,7 +18,7 @@ from tests.dispatch.programs import (
     lower_for_h100,
     ran,
 )
-from tests.support import abstract_h100, normal
+from tests.support import abstract_h100, needs_jax_for_clusters, normal
 
 X = normal((4, 24))
 WIDE = jax.ShapeDtypeStruct((256, 131072), np.float32)
@@ -155,7 +155,7 @@ def test_clusters_take_many_wide_rows(op, shape, chosen):
     assert [record.implementation for record in records] == [chosen, chosen]
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+@needs_jax_for_clusters
 def test_a_smaller_hopper_card_gets_no_cluster_that_it_may_have_no_room_for():
     widest = jax.ShapeDtypeStruct((256, 2**19), np.float32)
     with abstract_device("NVIDIA H100 PCIe", "cuda"):

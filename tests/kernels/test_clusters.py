@@ -5,15 +5,16 @@ import pytest
 
 import jaxfused
 from jaxfused._kernels.mosaic_gpu import tiling
+from jaxfused._kernels.tiles.tiling import VECTOR
 from tests.kernels.planning import checked_calls
 from tests.ops.calls import MOSAIC_OPS
 from tests.ops.harness import check
-from tests.support import ON_HOPPER, normal
+from tests.support import needs_hopper, normal
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.ragged,
-    pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters"),
+    needs_hopper,
 ]
 
 ROWS = 19  # Clusters that share a sum take several each, and not all the same number.
@@ -34,7 +35,7 @@ ROWS = 19  # Clusters that share a sum take several each, and not all the same n
 def test_mosaic_cluster_of(blocks, piece, dtype, name, monkeypatch):
     monkeypatch.setattr(tiling, "_blocks", lambda call: blocks)
     # The last block overlaps the one before it, by as much as it can.
-    width = piece if blocks == 1 else blocks * (piece - tiling.LINE) + tiling.VECTOR
+    width = piece if blocks == 1 else blocks * (piece - tiling.LINE) + VECTOR
     calls = checked_calls(name, "mosaic_gpu", dtype, (1, ROWS, width))
     assert [tiling.for_call(call).piece for call in calls] == [piece, piece]
 

@@ -17,11 +17,9 @@ from jaxfused._kernels.mosaic_gpu import backend, tiling
 from tests.kernels.planning import planned_calls
 from tests.kernels.variants import VARIANTS
 from tests.ops.harness import integers, oracle_of, random_cotangent
-from tests.support import assert_close, normal
+from tests.support import assert_close, needs_jax_for_clusters, normal
 
-pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2"
-)
+pytestmark = needs_jax_for_clusters
 
 ROWS = 3
 PARTS = 2  # Of a sum over rows: one cluster takes two rows, and reuses its shared memory.

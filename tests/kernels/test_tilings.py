@@ -2,7 +2,6 @@
 
 import random
 
-import jax
 import pytest
 
 from jaxfused._kernels.call import H100, Card
@@ -14,6 +13,7 @@ from tests.kernels.planning import SMALL_CARD, blocks_of, planned_calls, subject
 from tests.kernels.variants import VARIANTS
 from tests.ops.calls import MOSAIC_OPS
 from tests.ops.harness import FLOATS
+from tests.support import needs_jax_for_clusters
 
 CARDS = (H100, SMALL_CARD, Card("NVIDIA L4", 89, 58), Card("NVIDIA B200", 100, 148))
 SHAPES_EACH = 200
@@ -119,7 +119,7 @@ def assert_legal_cluster(call, cluster):
     assert call.sums or cluster.parts == call.rows
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+@needs_jax_for_clusters
 @pytest.mark.parametrize("variant", MOSAIC_OPS)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_mosaic_clusters_are_legal(variant, dtype):

@@ -13,7 +13,7 @@ import pytest
 import jaxfused
 from tests.ops.calls import CALLS, MOSAIC_OPS, check_call
 from tests.ops.harness import check, coin_flips
-from tests.support import ON_HOPPER, normal
+from tests.support import needs_hopper, normal
 
 pytestmark = [pytest.mark.gpu, pytest.mark.huge]
 
@@ -75,7 +75,7 @@ def test_offsets_over_a_middle_axis(kernel):
     check(jaxfused.softmax, kernel, x=last_rows(64, 64), axis=1, through=straddling_the_limit)
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters")
+@needs_hopper
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 def test_the_largest_array_that_clusters_take(name):
     x = last_rows(32_768).astype("float32")

@@ -10,7 +10,7 @@ import jaxfused
 from tests.ops.calls import CALLS, MOSAIC_OPS, cross_entropy
 from tests.ops.harness import FLOATS, both_directions, is_float, split
 from tests.ops.test_routing import ROUTERS
-from tests.support import cuda_kernels
+from tests.support import cuda_kernels, needs_jax_for_clusters
 
 
 def blank(*shape, dtype="bfloat16"):
@@ -51,7 +51,7 @@ def test_vocabularies(name):
     assert_kernels(name, op, **arguments)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+@needs_jax_for_clusters
 @pytest.mark.parametrize("name", MOSAIC_OPS)
 @pytest.mark.parametrize(("width", "dtype"), [(32_000, "float32"), (151_936, "bfloat16")])
 def test_clusters(name, width, dtype):
@@ -59,7 +59,7 @@ def test_clusters(name, width, dtype):
     assert_kernels(name, op, "mosaic_gpu", **arguments)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the cluster kernels need JAX 0.11.2")
+@needs_jax_for_clusters
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_clusters_at_an_odd_width(dtype):
     assert_kernels("softmax", jaxfused.softmax, "mosaic_gpu", x=blank(1024, 50_257, dtype=dtype))

@@ -9,11 +9,11 @@ import pytest
 import jaxfused
 from tests.ops.calls import MOSAIC_OPS
 from tests.ops.harness import both_directions
-from tests.support import ON_HOPPER
+from tests.support import needs_hopper
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters"),
+    needs_hopper,
 ]
 
 RUNS = 200

@@ -8,6 +8,7 @@ import jax
 from jaxfused._kernels.call import H100, Arrays, Call
 from jaxfused._kernels.mosaic_gpu import tiling
 from jaxfused._kernels.programs import limits, rms_norm, softmax
+from jaxfused._kernels.tiles.tiling import VECTOR
 
 _KERNELS: dict[str, Callable[..., None]] = {
     "softmax": softmax.forward,
@@ -31,12 +32,9 @@ def declines(call: Call) -> str | None:
         return "it needs JAX 0.11.2 or newer"
     if call.strided or call.width < _LEAST_WIDTH:
         return f"it takes the last axis, at widths from {_LEAST_WIDTH}"
-    if call.width % tiling.VECTOR and call.op.startswith("rms_norm"):
+    if call.width % VECTOR and call.op.startswith("rms_norm"):
         return "it takes rms_norm at widths that are multiples of 8"
-    if (
-        tiling.piece_of(call.width, tiling.MOST_BLOCKS) * tiling.column_bytes(call)
-        > tiling.MOST_BYTES
-    ):
+    if not tiling.fits(call, tiling.MOST_BLOCKS):
         return "a row this wide does not fit in a cluster's shared memory"
     for name, array in call.arrays.items():
         if array.size != call.width * (1 if name in ("scale", "dscale") else call.rows):
@@ -70,7 +68,7 @@ def _faster_from(call: Call) -> int:
         return 24577  # On a card that is not full, a row in registers is sooner done.
     if call.op == "rms_norm":
         return 8193
-    return 12289 if call.width % tiling.VECTOR else 16385
+    return 12289 if call.width % VECTOR else 16385
 
 
 def run(call: Call, operands: Arrays) -> Arrays:

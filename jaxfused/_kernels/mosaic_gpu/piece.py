@@ -8,8 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Call
-from jaxfused._kernels.mosaic_gpu.tiling import VECTOR, Cluster
+from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.rows import round_up
+from jaxfused._kernels.tiles.tiling import VECTOR
 
 Refs = dict[str, Any]
 

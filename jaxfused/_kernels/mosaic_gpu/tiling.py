@@ -4,13 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 
 from jaxfused._kernels.call import H100, Call
-from jaxfused._kernels.tiles.tiling import ceil_div, clamp
+from jaxfused._kernels.tiles.tiling import VECTOR, ceil_div, clamp
 
-VECTOR = 8  # The copy engine needs 16-byte boundaries.
 LINE = 64  # Mosaic copies multiples of 128 bytes.
 PORTABLE_BLOCKS = 8  # A cluster that every Hopper card has room for.
 MOST_BLOCKS = 16
-MOST_BYTES = 192 * 1024
+_MOST_BYTES = 192 * 1024
 _CHUNK = 2 * LINE * MOST_BLOCKS  # No less: all that a piece repeats must lie in its first chunk.
 _MOST_CHUNKS = 32  # Each has a barrier, and Mosaic tracks no more.
 _SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
@@ -52,6 +51,11 @@ def piece_of(width: int, blocks: int) -> int:
     return piece + LINE if width % VECTOR and piece % _CHUNK == 0 else piece
 
 
+def fits(call: Call, blocks: int) -> bool:
+    """Whether the shared memory of this many blocks holds a row."""
+    return piece_of(call.width, blocks) * column_bytes(call) <= _MOST_BYTES
+
+
 def for_call(call: Call) -> Cluster:
     blocks = _blocks(call)
     piece = piece_of(call.width, blocks)
@@ -72,8 +76,7 @@ def _blocks(call: Call) -> int:
     wanted_bytes = _SHARED_BYTES // _WANTED_AT_ONCE - _OVERHEAD_BYTES
     chunks = max(wanted_bytes // (_CHUNK * column_bytes(call)), 2)
     blocks = ceil_div(call.width, chunks * _CHUNK)
-    fits = piece_of(call.width, PORTABLE_BLOCKS) * column_bytes(call) <= MOST_BYTES
-    portable = fits and call.card.multiprocessors < H100.multiprocessors
+    portable = fits(call, PORTABLE_BLOCKS) and call.card.multiprocessors < H100.multiprocessors
     # A row that is not whole lines needs two pieces: to overlap, and to hold its two loose ends.
     return clamp(
         blocks, 2 if call.width % LINE else 1, PORTABLE_BLOCKS if portable else MOST_BLOCKS
