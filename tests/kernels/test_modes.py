@@ -5,6 +5,7 @@ import math
 import pytest
 
 from jaxfused._kernels.call import Call
+from jaxfused._kernels.tiles import tiling
 from tests.kernels.planning import SMALL_CARD, checked_calls, modes_of, planned_calls
 
 FORWARD, BACKWARD = 0, 1
@@ -55,12 +56,22 @@ def cases(*rows):
     ("capped", "float32", (1, 3), ODD, FORWARD, "split realigned"),
     ("window", "float32", (1, 70), ODD, FORWARD, "held realigned"),
     ("wide_window", "bfloat16", (1, MANY), ODD, FORWARD, "streamed realigned"),
-    ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "streamed"),
-    ("smoothed_cross_entropy", "bfloat16", (1, MANY), ODD, FORWARD, "split realigned"),
-    ("smoothed_cross_entropy", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
+    ("smoothed_cross_entropy", "bfloat16", (1, 3), ODD, FORWARD, "split realigned"),
+    ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "split_by_warp"),
+    ("cross_entropy", "float16", (3, MANY), ODD, FORWARD, "split_by_warp finished_together"),
+    ("smoothed_cross_entropy", "bfloat16", (3, MANY), ODD, FORWARD, "finished_together realigned"),
     ("top_k", "float32", (1, 3), ODD, BACKWARD, "split"),
 )
 def test_rows_along_the_last_axis(case, kernel):
+    run_in_mode(kernel, *case)
+
+
+@cases(
+    ("cross_entropy", "bfloat16", (1, MANY), ODD, FORWARD, "split_by_warp streamed realigned"),
+    ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "split streamed"),
+)
+def test_rows_too_wide_for_one_step_a_span(case, kernel, monkeypatch):
+    monkeypatch.setattr(tiling, "_MOST_SPANS", 2)
     run_in_mode(kernel, *case)
 
 
@@ -125,7 +136,7 @@ def long_offsets(monkeypatch):
 @pytest.mark.usefixtures("long_offsets")
 @cases(
     ("softmax_where", "float32", (2, MANY), ODD, FORWARD, "streamed realigned"),
-    ("smoothed_cross_entropy", "bfloat16", (1, 3), ODD, FORWARD, "split realigned"),
+    ("smoothed_cross_entropy", "bfloat16", (3, MANY), ODD, FORWARD, "finished_together realigned"),
     ("add_rms_norm", "float32", (1, 23), ODD, BACKWARD, "sum_of_tiles split"),
     ("window_bias", "float32", (2, 50), ALIGNED, BACKWARD, "banded sum_of_tiles"),
     ("top_k", "float32", (2, 3), ODD, FORWARD, "by_blocks"),

@@ -13,7 +13,7 @@ from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
 from jaxfused._kernels.tiles.rows import Rows
 from jaxfused._kernels.tiles.split import MOST_STATISTICS, STATISTICS, FinishingTile, MeasuringTile
 from jaxfused._kernels.tiles.tile import Tile
-from jaxfused._kernels.tiles.tiling import Tiling, ceil_div
+from jaxfused._kernels.tiles.tiling import Tiling, ceil_div, over_statistics
 
 Body = Callable[[Tile], None]
 
@@ -22,16 +22,18 @@ def over_rows(
     call: Call, operands: Arrays, launch: Launch, body: Body, tiling: Tiling, reduces: bool = True
 ) -> Arrays:
     """Run `body` on every tile, and return the call's results."""
-    grid = functools.partial(_Grid, Layout(call), tiling, body)
+    grid = functools.partial(_Grid, Layout(call), body)
     name = f"jaxfused_{call.op}"
     if tiling.spans == 1 or not reduces:
-        return grid(Tile, tiling.spans).run(name, launch, operands)
+        return grid(tiling, Tile, tiling.spans).run(name, launch, operands)
 
     size = call.rows * tiling.spans * MOST_STATISTICS
     scratch = {STATISTICS: jax.ShapeDtypeStruct((size,), jnp.float32)}
-    measure = grid(MeasuringTile, tiling.spans).tile_each(f"{name}_statistics", scratch)
-    stores_rows = any(call.width_of(result) > 1 for result in call.results)
-    finishing = grid(FinishingTile, tiling.spans if stores_rows else 1)
+    measure = grid(tiling, MeasuringTile, tiling.spans).tile_each(f"{name}_statistics", scratch)
+    if any(call.width_of(result) > 1 for result in call.results):
+        finishing = grid(tiling, FinishingTile, tiling.spans)
+    else:
+        finishing = grid(over_statistics(call, tiling), FinishingTile, 1)
     return finishing.run(name, launch, operands | launch(measure, operands))
 
 
@@ -47,7 +49,7 @@ class _Grid:
     """
 
     def __init__(
-        self, layout: Layout, tiling: Tiling, body: Body, tile: type[Tile], spans: int
+        self, layout: Layout, body: Body, tiling: Tiling, tile: type[Tile], spans: int
     ) -> None:
         self.layout, self.call, self.tiling = layout, layout.call, tiling
         self.body, self.tile, self.spans = body, tile, spans

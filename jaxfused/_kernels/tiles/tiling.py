@@ -84,13 +84,12 @@ def for_reducing(call: Call) -> Tiling:
     """For a kernel that only reduces its rows."""
     if call.strided or call.width <= 8192:
         return for_normalising(call, held=1)
-    short = call.width <= 24576  # Such a row takes small steps, since the last is part padding.
-    if (call.width % VECTOR and not short) or call.rows < 2 * call.card.multiprocessors:
+    full = call.rows * call.width >= 2**15 * call.card.multiprocessors
+    # More warps hide latency: that of an idle card, or of a mask that is read a byte at a time.
+    if not full or ("where" in call.operands and call.width % VECTOR):
         return _realigned(call, _split(call, warps=4))
-    warps = 4 if short else 8
-    # Enough programs that the last of them to finish are a small share of the work.
-    spans = ceil_div(16 * call.card.multiprocessors, call.rows)
-    return _realigned(call, _in_spans(_streamed(call, 1, warps * WARP * VECTOR, 4, warps), spans))
+    # One warp reduces without a barrier, and programs of 4 KB leave no long tail at the end.
+    return _realigned(call, _split(call, warps=1, most_chunks=16 // call.main.dtype.itemsize))
 
 
 def for_mapping(call: Call, realign: bool = True) -> Tiling:
@@ -149,6 +148,15 @@ def with_bands(call: Call, tiling: Tiling, window: tuple[Any, Any], most: int) -
     )
 
 
+def over_statistics(call: Call, split: Tiling) -> Tiling:
+    """For the launch after `split`, where it only combines a few numbers for each row."""
+    if call.strided:
+        return split
+    rows = _previous_power_of_two(call.rows // (2 * call.card.multiprocessors))
+    most = max(4 * WARP // next_power_of_two(split.spans), 1)
+    return dataclasses.replace(split, rows=min(rows, most), warps=4)
+
+
 def _covering(width: int, rows: int, chunk: int, warps: int) -> Tiling:
     return Tiling(rows, chunk, ceil_div(width, chunk), warps)
 
@@ -192,9 +200,10 @@ def _in_registers(call: Call, per_thread: int, warps: int = 4) -> Tiling:
     return _covering(width, rows, chunk, warps)
 
 
-def _split(call: Call, warps: int = 8) -> Tiling:
+def _split(call: Call, warps: int = 8, most_chunks: int = 4) -> Tiling:
     chunk = warps * WARP * VECTOR
-    chunks = clamp(call.rows * call.width // (chunk * 4 * call.card.multiprocessors), 1, 4)
+    filling = call.rows * call.width // (chunk * 4 * call.card.multiprocessors)
+    chunks = clamp(filling, 1, most_chunks)
     steps = ceil_div(call.width, chunk * chunks * _MOST_SPANS)
     spans = ceil_div(call.width, chunk * chunks * steps)
     return Tiling(1, chunk, chunks, warps, steps, spans)
