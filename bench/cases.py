@@ -202,7 +202,7 @@ def _top_k() -> Iterator[Case]:
 
 def _cross_entropy() -> Iterator[Case]:
     targets = ceiling(0.9, 0.9) + BEATS_PEERS
-    for width in (16385, 32000, 50257, 128256, 151936, 262144):
+    for width in (16385, 32000, 50257, 119944, 128256, 151936, 262144):
         yield Case(
             "cross_entropy", rows_of(width), targets=targets, peers=True, cold=width == 50257
         )

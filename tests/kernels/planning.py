@@ -11,7 +11,6 @@ from jaxfused._dispatch import lowering
 from jaxfused._kernels.call import H100
 from jaxfused._kernels.programs import table, wide_top_k
 from jaxfused._kernels.tiles.layout import Layout
-from jaxfused._kernels.tiles.tiling import over_statistics
 from tests.kernels.variants import VARIANTS
 from tests.ops.harness import check, is_float, program, split
 from tests.support import normal
@@ -79,6 +78,13 @@ def tiling_of(call):
         return table.run(call, {}, None)
 
 
+def _last_programs(call):
+    """The number of programs in the call's last launch."""
+    launch = mock.Mock(return_value={})
+    table.run(call, {}, launch)
+    return launch.call_args.args[0].programs
+
+
 def blocks_of(call, tiling):
     """How many tiles the rows of one sum make, or all the rows where there is no sum."""
     layout = Layout(call)
@@ -91,14 +97,13 @@ def modes_of(call):
     if tiling is None:
         return {"by_blocks"}
     tiles_each = blocks_of(call, tiling) / tiling.parts if tiling.parts else 1
-    only_reduces = all(call.width_of(name) == 1 for name in call.results)
     modes = {
         "held": tiling.steps == tiling.spans == 1,
         "streamed": tiling.steps > 1,
         "split": tiling.spans > 1,
         "split_by_warp": tiling.spans > 1 and tiling.warps == 1,
         "finished_together": (
-            tiling.spans > 1 and only_reduces and over_statistics(call, tiling).rows > 1
+            call.op == "cross_entropy" and tiling.rows == 1 and _last_programs(call) < call.rows
         ),
         "several_rows": tiling.rows > 1,
         "realigned": tiling.realigned,

@@ -7,7 +7,9 @@ import pytest
 
 import jaxfused
 from jaxfused._kernels.pallas_triton import compiled
+from jaxfused._kernels.tiles.layout import Layout
 from jaxfused._kernels.triton.source import _TracedMachine
+from tests.kernels.planning import modes_of, recorded_calls
 from tests.ops import oracles
 from tests.ops.calls import cross_entropy
 from tests.ops.harness import integers
@@ -16,14 +18,28 @@ from tests.support import abstract_h100, assert_close, normal
 MOST_PER_THREAD = 128
 
 
+def check_shared_logits(kernel, batch, rows, width):
+    logits, labels = normal((rows, width)), integers((batch, rows), 0, width)
+    losses = jax.vmap(lambda labels: cross_entropy(logits, labels, implementation=kernel))(labels)
+    repeated = np.broadcast_to(logits, (batch, rows, width))
+    [expected], _ = oracles.softmax_cross_entropy_with_integer_labels(repeated, labels)
+    assert_close(losses, expected.value)
+
+
 @pytest.mark.ragged
 @pytest.mark.parametrize("width", [1001, 9001])
 def test_shared_logits_leave_no_array_full_size(width, kernel):
-    logits, labels = normal((3, width)), integers((2, 3), 0, width)
-    losses = jax.vmap(lambda labels: cross_entropy(logits, labels, implementation=kernel))(labels)
-    repeated = np.broadcast_to(logits, (2, 3, width))
-    [expected], _ = oracles.softmax_cross_entropy_with_integer_labels(repeated, labels)
-    assert_close(losses, expected.value)
+    check_shared_logits(kernel, 2, 3, width)
+
+
+@pytest.mark.ragged
+def test_rows_past_the_last_store_nothing(kernel):
+    """Rows that share large logits are reordered, so a stray store would hit another row's loss."""
+    with recorded_calls() as calls:
+        check_shared_logits(kernel, 3, 67, 8203)
+    [call] = calls
+    assert "finished_together" in modes_of(call)
+    assert Layout(call).along == [-2, -3]
 
 
 def sizes_in(jaxpr):

@@ -16,6 +16,8 @@ _REGISTERS = 2**16  # Of a multiprocessor.
 _OCCUPANCY_STEPS = (64, 80, 96, 128, 168)  # Registers a thread, past which fewer warps fit.
 _MOST_HELD = 24576  # float32 values a program holds, so that two fit a multiprocessor.
 _MOST_SPANS = 2048
+_WARP_SPAN_BYTES = 4096
+_FILLING_ELEMENTS = 2**15  # Enough for 16 or more such spans on a multiprocessor.
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -84,12 +86,14 @@ def for_reducing(call: Call) -> Tiling:
     """For a kernel that only reduces its rows."""
     if call.strided or call.width <= 8192:
         return for_normalising(call, held=1)
-    full = call.rows * call.width >= 2**15 * call.card.multiprocessors
+    full = call.rows * call.width >= _FILLING_ELEMENTS * call.card.multiprocessors
+    masks_columns = "where" in call.operands and call.width_of("where") > 1
     # More warps hide latency: that of an idle card, or of a mask that is read a byte at a time.
-    if not full or ("where" in call.operands and call.width % VECTOR):
+    if not full or (masks_columns and call.width % VECTOR):
         return _realigned(call, _split(call, warps=4))
-    # One warp reduces without a barrier, and programs of 4 KB leave no long tail at the end.
-    return _realigned(call, _split(call, warps=1, most_chunks=16 // call.main.dtype.itemsize))
+    # One warp reduces without a barrier, and short programs leave no long tail at the end.
+    chunks = _WARP_SPAN_BYTES // (WARP * VECTOR * call.main.dtype.itemsize)
+    return _realigned(call, _split(call, warps=1, most_chunks=chunks))
 
 
 def for_mapping(call: Call, realign: bool = True) -> Tiling:
@@ -151,7 +155,8 @@ def with_bands(call: Call, tiling: Tiling, window: tuple[Any, Any], most: int) -
 def over_statistics(call: Call, split: Tiling) -> Tiling:
     """For the launch after `split`, where it only combines a few numbers for each row."""
     if call.strided:
-        return split
+        return split  # Its tiles have many rows already.
+    # Two programs for each multiprocessor, and no more than a statistic for each thread.
     rows = _previous_power_of_two(call.rows // (2 * call.card.multiprocessors))
     most = max(4 * WARP // next_power_of_two(split.spans), 1)
     return dataclasses.replace(split, rows=min(rows, most), warps=4)
