@@ -69,6 +69,7 @@ def test_rows_along_the_last_axis(case, kernel):
 @cases(
     ("cross_entropy", "bfloat16", (1, MANY), ODD, FORWARD, "split_by_warp streamed realigned"),
     ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "split streamed"),
+    ("smoothed_cross_entropy", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
 )
 def test_rows_too_wide_for_one_step_a_span(case, kernel, monkeypatch):
     monkeypatch.setattr(tiling, "_MOST_SPANS", 2)
@@ -136,6 +137,7 @@ def long_offsets(monkeypatch):
 @pytest.mark.usefixtures("long_offsets")
 @cases(
     ("softmax_where", "float32", (2, MANY), ODD, FORWARD, "streamed realigned"),
+    ("smoothed_cross_entropy", "bfloat16", (1, 3), ODD, FORWARD, "split realigned"),
     ("smoothed_cross_entropy", "bfloat16", (3, MANY), ODD, FORWARD, "finished_together realigned"),
     ("add_rms_norm", "float32", (1, 23), ODD, BACKWARD, "sum_of_tiles split"),
     ("window_bias", "float32", (2, 50), ALIGNED, BACKWARD, "banded sum_of_tiles"),
