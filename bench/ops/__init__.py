@@ -2,6 +2,7 @@
 
 from bench.ops.cross_entropy import CROSS_ENTROPY
 from bench.ops.layer_norm import ADD_LAYER_NORM, LAYER_NORM
+from bench.ops.log_probs import LOG_PROBS
 from bench.ops.masked_softmax import MASKED_SOFTMAX
 from bench.ops.rms_norm import ADD_RMS_NORM, RMS_NORM
 from bench.ops.rms_norm_rope import RMS_NORM_ROPE
@@ -21,6 +22,7 @@ OPS = (
     RMS_NORM_ROPE,
     CROSS_ENTROPY,
     SPLIT_CROSS_ENTROPY,
+    LOG_PROBS,
     TOP_K_ROUTING,
     DISPATCH_PLAN,
     TOP_K,

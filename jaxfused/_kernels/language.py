@@ -38,7 +38,7 @@ def no_terms(chunk: Chunk) -> Values:
 
 
 class Tile(Protocol):
-    """Some rows. Clusters lack `pick`, `instruction` and the extra terms of `exp_sums`."""
+    """Some rows. Clusters lack `pick`, `instruction`, `moments` and `exp_sums`'s extra terms."""
 
     call: RowCall
     width: int
@@ -72,6 +72,12 @@ class Tile(Protocol):
         """The row's peak, the sum of `exp(logits - peak)`, and that sum under each of `weights`.
 
         The sums of the `plain` terms follow. `logits` must be `-inf` past the row's end.
+        """
+
+    def moments(self, logits: Callable[[Chunk], jax.Array], scale: Any) -> Values:
+        """The row's peak, the sum of `exp(scale * gap)`, and that sum under `gap = logits - peak`.
+
+        `scale` is positive, with one value a row. `logits` must be `-inf` past the row's end.
         """
 
     def recall(self, logits: Callable[[Chunk], jax.Array], chunk: Chunk) -> jax.Array:

@@ -1,6 +1,5 @@
 """`softmax_cross_entropy_with_integer_labels`."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,10 @@ from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.row import Row, widen
+from jaxfused._kernels.row import widen
 from jaxfused._kernels.row_ops import cross_entropy as kernels
 from jaxfused._ops import checks, self_check
-from jaxfused._ops.rows import soft_capped
+from jaxfused._ops.rows import saved_sum, soft_capped
 from jaxfused._ops.self_check import integers, normal
 
 
@@ -151,17 +150,6 @@ class CrossEntropy(_Loss, Differentiable):
         return apply(CrossEntropyBackward(self.row, **self.options), **kept)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _saved_total(row: Row, total: jax.Array, masses: jax.Array) -> jax.Array:
-    """The sum of `masses`, which the forward pass has already taken."""
-    return total
-
-
-@_saved_total.defjvp
-def _saved_total_jvp(row: Row, primals: Any, tangents: Any) -> Any:
-    return _saved_total(row, *primals), row.sum(tangents[1])
-
-
 @dataclass(frozen=True)
 class CrossEntropyBackward(_Loss):
     name = "cross_entropy_backward"
@@ -186,7 +174,7 @@ class CrossEntropyBackward(_Loss):
             peak, total = jnp.where(counts, peak, 0), jnp.where(counts, total, 1)
         capped = self._capped(wide)
         masses = jnp.exp(jnp.where(visible, capped, -jnp.inf) - peak)
-        total = _saved_total(self.row, total, masses)
+        total = saved_sum(self.row, total, masses)
         dlog_total = 1 + 2 * self.z_loss * (peak + jnp.log(total)) if self.z_loss else 1
         slopes = masses * (dlog_total / total)
         slopes = jnp.where(is_label, slopes - (1 - self.smoothing), slopes)

@@ -1,5 +1,6 @@
 """jnp helpers that several ops share."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.row import gather, unfused, widen
+from jaxfused._kernels.row import Row, gather, unfused, widen
 
 
 def whole_rows(x: jax.Array, shape: Sequence[Any], axes: Sequence[int]) -> jax.Array:
@@ -22,6 +23,17 @@ def soft_capped(logits: jax.Array, cap: float) -> jax.Array:
     capped = unfused(cap * jnp.tanh(logits / cap))
     # XLA's fusions on a GPU differ in `tanh`'s last bit, which a huge cap makes a large number.
     return lax.optimization_barrier(capped) if cap > 2**10 else capped
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def saved_sum(row: Row, total: jax.Array, terms: jax.Array) -> jax.Array:
+    """The sum of `terms`, which the forward pass has already taken."""
+    return total
+
+
+@saved_sum.defjvp
+def _saved_sum_jvp(row: Row, primals: Any, tangents: Any) -> Any:
+    return saved_sum(row, *primals), row.sum(tangents[1])
 
 
 def positions(x: jax.Array, axis: int) -> jax.Array:

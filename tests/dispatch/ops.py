@@ -133,6 +133,14 @@ OPS = [
         ("bqk", ""),
     ),
     Op(
+        "log_probs_tempered",
+        "log_probs",
+        lambda x, labels, t, **how: jaxfused.log_probs(x, labels, temperature=1 + t * t, **how),
+        lambda x, labels, t: plain.log_probs(x, labels, 1 + t * t),
+        ("bqk", ("bq", labels), "q"),
+        ("bq", "bq", "bq"),
+    ),
+    Op(
         "routing_grouped",
         "top_k_routing",
         lambda logits, bias, **how: jaxfused.top_k_routing(

@@ -51,6 +51,12 @@ def cross_entropy(logits, labels):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
 
 
+def log_probs(logits, labels, temperature=1.0):
+    logits = logits / jnp.asarray(temperature)[..., None]
+    entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(-1)
+    return -cross_entropy(logits, labels), entropy, jax.nn.logsumexp(logits, -1)
+
+
 def dispatch_plan(indices, num_experts):
     flat = indices.ravel()
     order = jnp.argsort(flat, stable=True)

@@ -29,7 +29,7 @@ from tests.support import assert_close, normal
 
 WITH_AXIS_NAME = [
     op for op in DIFFERENTIABLE_FUNCTIONS if "axis_name" in RECORDS[op.name].signature
-]
+] + [BY_ID["log_probs_tempered"]]
 GATHERS = {"top_k", "top_k_routing", "rms_norm_rope"}  # Candidates, or rows that are always short.
 each_implementation = pytest.mark.parametrize("implementation", ["xla", "interpret"])
 
@@ -145,6 +145,13 @@ def test_every_option_of_the_cross_entropy_is_about_the_whole_row(options, parts
     if "where" in options:
         arguments["where"] = options["where"] | (np.arange(40) == labels[:, None])
     check(cross_entropy, "interpret", through=in_parts(parts), **arguments)
+
+
+@each_implementation
+def test_the_entropy_and_the_temperature_are_about_the_whole_row(implementation):
+    labels, temperature = np.int32([0, 7, 20, -100, 39, 4]), 0.5 + abs(normal(6))
+    arguments = dict(logits=hard_logits(), labels=labels, temperature=temperature)
+    check(jaxfused.log_probs, implementation, through=in_parts(8), ignore_index=-100, **arguments)
 
 
 @each_implementation

@@ -52,7 +52,7 @@ def assert_legal(call, tiling):
     else:
         assert (tiling.spans - 1) * tiling.span < call.width <= tiling.spans * tiling.span
     assert (tiling.partials or blocks) * tiling.spans * layout.count(layout.apart) <= MOST_PROGRAMS
-    if call.op not in ("cross_entropy_backward", "top_k_backward"):
+    if call.op not in ("cross_entropy_backward", "log_probs_backward", "top_k_backward"):
         assert tiling.spans * tiling.rows <= MOST_PER_THREAD * 32 * tiling.warps
     if call.op.startswith("top_k"):
         assert not tiling.realigned

@@ -50,6 +50,9 @@ VARIANTS = {
     "smoothed_cross_entropy": _with(
         "cross_entropy", lambda x: dict(label_smoothing=0.1, where=coin_flips((1, 1, x.shape[-1])))
     ),
+    "tempered_log_probs": _with(
+        "log_probs", lambda x: dict(temperature=0.5 + abs(normal(x.shape[1], seed=6)), softcap=5.0)
+    ),
     "bias": _attention(_shared_bias),
     "capped_row_bias": _with("masked_softmax", lambda x: dict(_row_bias(x), softcap=5.0)),
     "capped": _attention(_from_logits),

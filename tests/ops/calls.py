@@ -32,6 +32,10 @@ def _residual(x):
     return normal(x.shape, x.dtype, seed=4)
 
 
+def _labelled(x):
+    return dict(logits=x, labels=integers(x.shape[:-1], 0, max(x.shape[-1], 1)))
+
+
 def _rotation(x):
     """An odd feature is left over. The tables are random, so that neither passes for the other."""
     shape = (*x.shape[-2:-1], x.shape[-1] // 2)
@@ -114,9 +118,16 @@ RECORDS = {
         cross_entropy,
         "logits, labels, axis=-1, where=None, *, ignore_index=None, label_smoothing=0.0, "
         f"z_loss=0.0, softcap=None, {_SPLIT}",
-        lambda x: dict(logits=x, labels=integers(x.shape[:-1], 0, max(x.shape[-1], 1))),
+        _labelled,
         oracles.softmax_cross_entropy_with_integer_labels,
         plain.cross_entropy,
+    ),
+    "log_probs": Record(
+        jaxfused.log_probs,
+        f"logits, labels, *, temperature=1.0, softcap=None, ignore_index=None, {_SPLIT}",
+        _labelled,
+        oracles.log_probs,
+        plain.log_probs,
     ),
 }
 

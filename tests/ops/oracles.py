@@ -171,3 +171,34 @@ def softmax_cross_entropy_with_integer_labels(
         return {"logits": Expected(dx, axis=axis, size=size)}
 
     return [Expected(np.where(counts, loss, 0)[..., 0], np.float32, (), size=1.0)], backward
+
+
+def log_probs(logits, labels, temperature=1.0, softcap=None, ignore_index=None):
+    (x, slope), t = capped(f64(logits), softcap), f64(temperature)[..., None]
+    labels = labels.astype(np.int64)[..., None]
+    counts, is_label = labels != ignore_index, np.arange(x.shape[-1]) == labels
+    known = np.where(is_label.any(-1, keepdims=True), 1, np.nan)
+    peak = x.max(-1, initial=-np.inf, keepdims=True)
+    log_total = np.log(np.exp((x - peak) / t).sum(-1, keepdims=True))
+    logs = (x - peak) / t - log_total
+    p, finite_logs = np.exp(logs), np.where(logs == -np.inf, 0, logs)
+    entropy = -(p * finite_logs).sum(-1, keepdims=True) / p.sum(-1, keepdims=True)
+    log_prob = known * logs.sum(-1, where=is_label, keepdims=True)
+    logsumexp = peak / t + log_total
+
+    def backward(*cotangents):
+        dlog_prob, dentropy, dlogsumexp = (cotangent[..., None] for cotangent in cotangents)
+        dy = known * dlog_prob * (is_label - p) + dlogsumexp * p
+        dy = np.where(counts, dy - dentropy * p * (finite_logs + entropy), 0)
+        size = np.where(counts, (abs(dlog_prob) + abs(dentropy) + abs(dlogsumexp)) / t, 0)
+        by_row = -(dy * (finite_logs + logsumexp) / t).sum(-1, where=counts)
+        magnitudes = (size * (1 + largest(logsumexp) + largest(log_prob)))[..., 0]
+        # p - 1 is formed in float32, so a confident row keeps that much absolute error.
+        size = size * (1 if logits.itemsize > 2 else 1e-3)
+        return {
+            "logits": Expected(np.where(counts, dy * slope / t, 0), size=size),
+            "temperature": summed_gradient(by_row, magnitudes, np.shape(temperature)),
+        }
+
+    results = (np.where(counts, result, 0)[..., 0] for result in (log_prob, entropy, logsumexp))
+    return [Expected(result, np.float32, (), size=1.0) for result in results], backward

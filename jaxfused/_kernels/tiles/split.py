@@ -4,6 +4,7 @@ Every launch runs the whole body. It combines the statistics that earlier launch
 and writes those of one more reduction; only the last stores results. The compiler drops the rest.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxfused._kernels.language import LOWEST, Values, no_terms
 from jaxfused._kernels.row import Row
 from jaxfused._kernels.tiles.machine import both
 from jaxfused._kernels.tiles.rows import below, iota
-from jaxfused._kernels.tiles.tile import RegisterTile, Terms, rescaled
+from jaxfused._kernels.tiles.tile import RegisterTile, Terms, recentred, rescaled
 from jaxfused._kernels.tiles.tiling import next_power_of_two
 
 
@@ -27,6 +28,7 @@ class Statistics(NamedTuple):
     size: int
     scaled: int  # For `exp_sums`, how many of the sums are relative to the peak that leads them.
     spans: int
+    moments: bool = False  # Whether they are `Tile.moments`. Between devices, their scale follows.
 
 
 class Pick(NamedTuple):
@@ -44,6 +46,10 @@ def across_devices(call: RowCall, statistics: Statistics, spans: jax.Array) -> j
     if not statistics.scaled:
         return row.sum(spans).ravel()
     peaks, peak = spans[:, :1], row.peak(spans[:, :1])
+    if statistics.moments:
+        *moments, scale = jnp.split(spans, 4, 1)
+        sums = jnp.concatenate(recentred(moments, peak, lambda gap: jnp.exp(gap * scale)), 1)
+        return jnp.concatenate([peak, row.sum(sums), scale[..., :1]], 1).ravel()
     moves = np.arange(statistics.size - 1)[:, None] < statistics.scaled
     sums = row.sum(spans[:, 1:] * jnp.where(moves, jnp.exp(peaks - peak), 1))
     return jnp.concatenate([peak, sums], 1).ravel()
@@ -75,17 +81,20 @@ class SplitTile(RegisterTile):
         return jnp.float32(self.rows.machine.load(pick.name, offsets, self.rows.exist, 0))
 
     def _offsets(self, statistics: Statistics, number: int, span: Any) -> jax.Array:
-        _, size, _, spans = statistics
+        size, spans = statistics.size, statistics.spans
         offsets = self.rows.scratch_offsets(number * spans + span, size * spans)
         return jnp.broadcast_to(offsets, (self.rows.count, offsets.shape[1]))
 
-    def _reduce(self, measure: Callable[[], Values], scaled: int, cheap: bool = False) -> Values:
+    def _reduce(
+        self, measure: Callable[[], Values], scaled: int, move: Any = None, moments: bool = False
+    ) -> Values:
+        """`move` takes the spans' sums to the row's peak."""
         number, self._reductions = self._reductions, self._reductions + 1
         if number < len(self._known):
-            return self._combine(self._known[number], cheap)
+            return self._combine(self._known[number], move)
         values = measure()
         self.unknown.append(
-            Statistics(f"statistics{number}", len(values), scaled, self.tiling.spans)
+            Statistics(f"statistics{number}", len(values), scaled, self.tiling.spans, moments)
         )
         for place, value in enumerate(values if len(self.unknown) == 1 else ()):
             offsets = self._offsets(self.unknown[0], place, self.span)
@@ -93,7 +102,7 @@ class SplitTile(RegisterTile):
             self.rows.machine.store(self.unknown[0].name, offsets, value, self.rows.exist)
         return values
 
-    def _combine(self, statistics: Statistics, cheap: bool) -> Values:
+    def _combine(self, statistics: Statistics, move: Any) -> Values:
         spans = iota(next_power_of_two(statistics.spans))
         mask = both(below(spans, statistics.spans, spans.size), self.rows.exist)
 
@@ -105,7 +114,7 @@ class SplitTile(RegisterTile):
         values: Values = list(map(load, range(statistics.size)))
         peak = [self._per_row(jnp.max, values[0])] if statistics.scaled else []
         if peak:
-            values = rescaled(values, statistics.scaled, self.exp(values[0] - peak[0], cheap))
+            values = move(values, peak[0])
         return [*peak, *(self._per_row(jnp.sum, value) for value in values)]
 
     def _per_row(self, reduction: Any, spans: jax.Array) -> jax.Array:
@@ -128,7 +137,19 @@ class SplitTile(RegisterTile):
         def measure() -> Values:
             return RegisterTile.exp_sums(self, logits, weights, plain, cheap=cheap)
 
-        return self._reduce(measure, 1 + self._count(weights), cheap)
+        def move(spans: Values, peak: jax.Array) -> Values:
+            return rescaled(spans, scaled, self.exp(spans[0] - peak, cheap))
+
+        scaled = 1 + self._count(weights)
+        return self._reduce(measure, scaled, move)
+
+    def moments(self, logits: Any, scale: Any) -> Values:
+        def measure() -> Values:
+            shared = [jnp.float32(scale)] if self.call.row.across else []
+            return [*RegisterTile.moments(self, logits, scale), *shared]
+
+        move = functools.partial(recentred, mass_of=functools.partial(self.scaled_exp, scale))
+        return self._reduce(measure, 2, move, moments=True)[:3]
 
     def store(self, results: Any) -> None:
         if self._last:

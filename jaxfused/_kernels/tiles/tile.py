@@ -39,6 +39,18 @@ def rescaled(exp_sums: Values, count: int, factor: jax.Array) -> Values:
     return [value * factor for value in sums[:count]] + sums[count:]
 
 
+def recentred(moments: Values, peak: jax.Array, mass_of: Callable[[Any], Any]) -> Values:
+    """The two sums that follow a peak in `Tile.moments`, about a higher one."""
+    gap = jnp.maximum(moments[0] - peak, LOWEST)
+    mass = moments[1] * (factor := mass_of(gap))
+    return [mass, moments[2] * factor + mass * gap]
+
+
+def _row_peak(*groups: jax.Array) -> jax.Array:
+    peak = functools.reduce(jnp.maximum, (group.max(-1, keepdims=True) for group in groups))
+    return jnp.where(peak > LOWEST, peak, LOWEST)
+
+
 def _totals(groups: Any) -> list[jax.Array]:
     return [total(values) for values in zip(*groups, strict=True)]
 
@@ -117,6 +129,12 @@ class RegisterTile:
             return self.instruction(FAST_EXP2, x * math.log2(math.e))
         return jnp.exp(x)
 
+    def scaled_exp(self, scale: Any, x: jax.Array) -> jax.Array:
+        """`exp(scale * x)`, with no more work for each element than `exp` has."""
+        if self.call.main.dtype.itemsize == 2:
+            return self.instruction(FAST_EXP2, x * (scale * math.log2(math.e)))
+        return jnp.exp(x * scale)
+
     def sums(self, terms: Terms) -> Values:
         terms = _inside(terms)
 
@@ -144,38 +162,57 @@ class RegisterTile:
     ) -> Values:
         logits, plain = functools.cache(logits), _inside(plain)
 
-        def under(peak: jax.Array, chunks: list[RegisterChunk]) -> list[jax.Array]:
-            def terms(chunk: RegisterChunk) -> Values:
-                mass = self.exp(logits(chunk) - peak, cheap)
-                weighted = (jnp.where(mass != 0, mass * weight, 0) for weight in weights(chunk))
-                return [mass, *weighted, *plain(chunk)]
+        def terms(peak: jax.Array, chunk: RegisterChunk) -> Values:
+            mass = self.exp(logits(chunk) - peak, cheap)
+            weighted = (jnp.where(mass != 0, mass * weight, 0) for weight in weights(chunk))
+            return [mass, *weighted, *plain(chunk)]
 
-            return _totals(map(terms, chunks))
+        scaled = 0 if self._held else 1 + self._count(weights)
+
+        def move(lanes: Values, peak: jax.Array) -> Values:
+            return rescaled(lanes, scaled, self.exp(lanes[0] - peak, cheap))
+
+        return self._under_peak(logits, terms, move, lambda: scaled + self._count(plain))
+
+    def moments(self, logits: Callable[[RegisterChunk], jax.Array], scale: Any) -> Values:
+        logits, mass_of = functools.cache(logits), functools.partial(self.scaled_exp, scale)
+
+        def terms(peak: jax.Array, chunk: RegisterChunk) -> Values:
+            mass = mass_of(gap := logits(chunk) - peak)
+            return [mass, mass * jnp.maximum(gap, LOWEST)]  # 0 times -inf is NaN.
+
+        move = functools.partial(recentred, mass_of=mass_of)
+        return self._under_peak(logits, terms, move, lambda: 2)
+
+    def _under_peak(
+        self,
+        logits: Callable[[RegisterChunk], jax.Array],
+        terms: Callable[[jax.Array, RegisterChunk], Values],
+        move: Callable[[Values, jax.Array], Values],
+        count: Callable[[], int],
+    ) -> Values:
+        """The peak, and the sums of `count()` terms under it, which `move` takes to a new peak."""
+
+        def under(peak: jax.Array, chunks: list[RegisterChunk]) -> list[jax.Array]:
+            return _totals(terms(peak, chunk) for chunk in chunks)
 
         def highest(chunks: list[RegisterChunk]) -> jax.Array:
             return functools.reduce(jnp.maximum, map(logits, chunks))
-
-        def row_peak(*groups: jax.Array) -> jax.Array:
-            peaks = (group.max(-1, keepdims=True) for group in groups)
-            peak = functools.reduce(jnp.maximum, peaks)
-            return jnp.where(peak > LOWEST, peak, LOWEST)
 
         def step(number: Any, lanes: Values) -> Values:
             """Online softmax: each lane rescales its sums when its own peak rises."""
             chunks = self._step(number)
             peak = jnp.maximum(lanes[0], highest(chunks))
-            earlier = rescaled(lanes, scaled, self.exp(lanes[0] - peak, cheap))
-            return [peak, *_totals([earlier, under(peak, chunks)])]
+            return [peak, *_totals([move(lanes, peak), under(peak, chunks)])]
 
         if self._held:
-            peak = row_peak(highest(self._held), *map(logits, self._edges))
+            peak = _row_peak(highest(self._held), *map(logits, self._edges))
             sums: Values = under(peak, self._held)
         else:
-            scaled = 1 + self._count(weights)
-            zeros = self._zeros(scaled + self._count(plain))
+            zeros = self._zeros(count())
             lanes = loop(self.tiling.steps, step, [zeros[0] + LOWEST, *zeros])
-            peak = row_peak(lanes[0], *map(logits, self._edges))
-            sums = rescaled(lanes, scaled, self.exp(lanes[0] - peak, cheap))
+            peak = _row_peak(lanes[0], *map(logits, self._edges))
+            sums = move(lanes, peak)
         groups = [sums, *(under(peak, [edge]) for edge in self._edges)]
         return [peak, *_totals(map(row_sum, group) for group in groups)]
 
