@@ -7,7 +7,6 @@ import argparse
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 from bench import environment, jax_runner, providers, results, tables, workers
 from bench.case import GPU_BYTES
@@ -60,11 +59,6 @@ def _summary(run: Run) -> str:
     return "\n\n".join(parts)
 
 
-def _setup(described: dict[str, Any]) -> tuple[str, ...]:
-    """What must be the same for two times to belong in one run."""
-    return described["card"], f"JAX {described['versions']['jax']}", described.get("timer", "")
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -94,11 +88,10 @@ def main(argv: list[str] | None = None) -> None:
     path = arguments.output / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     if adds and path.exists():
-        run = Run.load(path)
-        if (stored := _setup(run.environment)) != _setup(described):
-            parser.error(f"{path} is of another setup ({', '.join(stored)}): use another --name")
-        versions = run.environment["versions"] | described["versions"]
-        run.environment = described | {"versions": versions}
+        try:
+            run = Run.reopen(path, described)
+        except ValueError as error:
+            parser.error(str(error))
     else:
         nbytes = GPU_BYTES if platform == "gpu" else 4 * CPU_ELEMENTS
         run = Run(described, jax_runner.ceiling(nbytes))

@@ -9,7 +9,17 @@ import jax
 
 from bench import timing
 
-PACKAGES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "tokamax", "torch", "liger-kernel")
+PACKAGES = (
+    "jax",
+    "jaxlib",
+    "flax",
+    "triton",
+    "jax-triton",
+    "tokamax",
+    "torch",
+    "liger-kernel",
+    "cut-cross-entropy",
+)
 
 
 def describe() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from bench import compare, estimate, tables
 from bench.case import Case
 from bench.cases import cpu_cases, gpu_cases
 from bench.ops import OPS
+from bench.products import tables as product_tables
 from bench.results import Run
 
 SPEED = ("jaxfused", "XLA", "Best peer", "Of ceiling", "Over XLA", "Target", "Result", "Back end")
@@ -33,6 +34,7 @@ class Stored:
     cpu: Run | None
     models: dict[str, Any] | None
     others: dict[str, Run]
+    products: Run | None = None
 
     @classmethod
     def load(cls, directory: Path) -> "Stored":
@@ -40,8 +42,13 @@ class Stored:
         files = {path.stem: json.loads(path.read_text()) for path in sorted(paths)}
         runs = {name: Run(**fields) for name, fields in files.items() if "cases" in fields}
         gpu, cpu = runs.pop("gpu", None), runs.pop("cpu", None)
-        others = {name: run for name, run in runs.items() if run.environment["platform"] == "gpu"}
-        return cls(gpu, cpu, files.get("models"), others)
+        row_cases = {case.name for case in gpu_cases()}
+        others = {
+            name: run
+            for name, run in runs.items()
+            if run.environment["platform"] == "gpu" and row_cases & set(run.cases)
+        }
+        return cls(gpu, cpu, files.get("models"), others, runs.get("products"))
 
 
 def _show(table: tables.Table) -> str:
@@ -58,6 +65,11 @@ def summary_sections(stored: Stored) -> dict[str, str]:
         sections["runs"] = _show(tables.runs({"gpu": run} | stored.others, cases))
     if stored.models:
         sections["models"] = _show(tables.models(stored.models["rows"]))
+    if run := stored.products:
+        sections["products"] = f"{tables.setting(run)}\n{product_tables.tally(run)}"
+        sections |= {name: _show(table) for name, (_, table) in product_tables.times(run).items()}
+        header, *rows = product_tables.targets(run)
+        sections["product-misses"] = _show([header, *(row for row in rows if row[-1] != "met")])
     return sections
 
 
@@ -84,6 +96,15 @@ def _gpu(run: Run) -> Iterator[str]:
     yield from ("## Compile time, launches and memory", where(lambda case: case.cold, *COSTS))
 
 
+def _products(run: Run) -> Iterator[str]:
+    yield from ("## The loss head and the experts", tables.setting(run))
+    for caption, table in product_tables.times(run).values():
+        yield from (caption, _show(table))
+    yield from ("### Targets", product_tables.tally(run), _show(product_tables.targets(run)))
+    yield from ("### By back end", _show(product_tables.back_ends(run)))
+    yield from ("### Skipped, failed or wrong", _show(product_tables.problems(run)))
+
+
 def _other(name: str, run: Run, main: Run | None) -> Iterator[str]:
     cases = gpu_cases()
     yield from (f"## Run {name}", f"{tables.setting(run)}\n{tables.tally(run, cases)}")
@@ -101,6 +122,8 @@ def full_page(stored: Stored) -> str:
     parts = [PREFACE]
     if stored.gpu:
         parts += _gpu(stored.gpu)
+    if stored.products:
+        parts += _products(stored.products)
     if models := stored.models:
         parts += ["## Whole models", tables.conditions(models["environment"])]
         parts += [_show(tables.models(models["rows"]))]

@@ -56,10 +56,10 @@ class Job:
 def available(platform: str) -> list[str]:
     if platform != "gpu":
         return ["xla", "jaxfused"]
-    return [name for name, entry in PROVIDERS.items() if _installed(entry.module)]
+    return [name for name, entry in PROVIDERS.items() if installed(entry.module)]
 
 
-def _installed(module: str) -> bool:
+def installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ImportError:

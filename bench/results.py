@@ -13,6 +13,11 @@ from bench.providers import PEERS, Job, Result
 DIRECTORY = Path(__file__).parent / "results"
 
 
+def setup(described: dict[str, Any]) -> tuple[str, ...]:
+    """What must be the same for two times to belong in one run."""
+    return described["card"], f"JAX {described['versions']['jax']}", described.get("timer", "")
+
+
 @dataclasses.dataclass
 class Run:
     """Results by case name, then direction, then provider."""
@@ -24,6 +29,18 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> "Run":
         return cls(**json.loads(path.read_text()))
+
+    @classmethod
+    def reopen(cls, path: Path, described: dict[str, Any]) -> "Run":
+        """A stored run, to add to. Raises ValueError if its times would not compare."""
+        run = cls.load(path)
+        if (stored := setup(run.environment)) != setup(described):
+            raise ValueError(
+                f"{path} is of another setup ({', '.join(stored)}): use another --name"
+            )
+        versions = run.environment["versions"] | described["versions"]
+        run.environment = described | {"versions": versions}
+        return run
 
     def save(self, path: Path) -> None:
         """Write one case a line, so that diffs are readable, and never leave half a file."""
@@ -38,8 +55,8 @@ class Run:
         draft.replace(path)
 
     def add(self, job: Job, result: Result) -> None:
-        if "us" in result:
-            result = result | {"share": self.floor(job.case, job.direction) / result["us"]}
+        if "us" in result and (floor := self.floor(job.case, job.direction)):
+            result = result | {"share": floor / result["us"]}
         rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in result.items()}
         self.cases.setdefault(job.case.name, {}).setdefault(job.direction, {})[job.provider] = (
             rounded

@@ -1,5 +1,6 @@
 """A run as tables, for the terminal and for Markdown."""
 
+import collections
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -242,6 +243,16 @@ def conditions(environment: dict[str, Any]) -> str:
 def setting(run: Run) -> str:
     ceiling = f"The ceiling was {run.ceiling_bytes_per_second / 1e9:,.0f} GB/s."
     return f"{conditions(run.environment)} {ceiling}"
+
+
+def costliest(title: str, launches: Sequence[tuple[str, float]]) -> str:
+    """The ten kernels on which a program spends the most time."""
+    by_kernel = collections.defaultdict(list)
+    for name, microseconds in launches:
+        by_kernel[name].append(microseconds)
+    ranked = sorted(by_kernel.items(), key=lambda item: -sum(item[1]))[:10]
+    lines = (f"  {sum(us) / 1e3:8.3f} ms {len(us):3} x {name[:50]}" for name, us in ranked)
+    return "\n".join([f"  {title}, {len(launches)} launches", *lines])
 
 
 def models(rows: Sequence[dict[str, Any]]) -> Table:

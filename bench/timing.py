@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,6 +13,22 @@ import jax
 ITERATIONS = 7
 BURSTS = 8, 48
 WALL_CLOCK_SECONDS = 0.4
+# Compiler options for cuBLAS's own choice of kernel, which is made at once and without memory,
+# and which a busy card cannot mislead.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+class Rotating(jax.stages.Wrapped):
+    """Calls a program on each set of arguments in turn, so that the cache holds none of them.
+
+    The profiler would trace a plain function, and see one set only.
+    """
+
+    def __init__(self, compiled: jax.stages.Compiled, arguments: Sequence[Sequence[Any]]) -> None:
+        self.compiled, self.arguments = compiled, itertools.cycle(arguments)
+
+    def __call__(self) -> Any:
+        return self.compiled(*next(self.arguments))
 
 
 @functools.cache

@@ -56,7 +56,12 @@ def _bind(job: Job, function: Callable[..., Tensors], widen: bool = False) -> Ca
     return run
 
 
-def _kernel_times(run: Callable[[], Any]) -> list[float]:
+def start_profiler() -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        torch.ones(1, device=DEVICE).item()
+
+
+def kernel_times(run: Callable[[], Any]) -> list[float]:
     """The median microseconds of each kernel launch."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         # The profiler can lose launches at the edges of its window: hence a spare run, and pauses.
@@ -101,8 +106,7 @@ class Runner:
 
     def start(self) -> None:
         """Pay for the profiler's slow first use now, while all workers run at once."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
-            torch.ones(1, device=DEVICE).item()
+        start_profiler()
 
     def prepare(self) -> Iterator[None]:
         """Compile each job by running it, and yield once a job."""
@@ -133,5 +137,5 @@ class Runner:
         outputs = run()
         temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         result = _check(job, outputs)
-        launches = _kernel_times(run)
+        launches = kernel_times(run)
         return result | {"us": sum(launches), "launches": len(launches), "temp_bytes": temporary}

@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 
 from tqdm import tqdm
@@ -43,12 +43,13 @@ def _serve(connection: Connection, runner_module: str, jobs: list[Job]) -> None:
         connection.send(runner.measure(jobs[connection.recv()]))
 
 
-class _Worker:
-    def __init__(self, runner_module: str, jobs: list[Job]) -> None:
+class Worker:
+    """A process that runs `serve(connection, *arguments)`."""
+
+    def __init__(self, serve: Callable[..., None], *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")
-        self.jobs = jobs
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, runner_module, jobs))
+        self.process = context.Process(target=serve, args=(theirs, *arguments))
         self.process.start()
         theirs.close()
 
@@ -76,7 +77,7 @@ class _Worker:
         return None
 
 
-def _await_stage(workers: list[_Worker], progress: tqdm) -> None:
+def _await_stage(workers: list[Worker], progress: tqdm) -> None:
     busy = {worker.connection: worker for worker in workers if not worker.stopped}
     while busy:
         ready = wait(list(busy), COMPILE_PATIENCE_SECONDS)
@@ -96,7 +97,8 @@ def _shards(jobs: list[Job], count: int) -> list[list[Job]]:
 
 
 def _round(runner_module: str, jobs: list[Job], count: int) -> Iterator[tuple[Job, Result]]:
-    workers = [_Worker(runner_module, shard) for shard in _shards(jobs, count)]
+    shards = _shards(jobs, count)
+    workers = [Worker(_serve, runner_module, shard) for shard in shards]
     try:
         with tqdm(total=len(jobs), desc="compiling", mininterval=2) as progress:
             _await_stage(workers, progress)
@@ -105,8 +107,8 @@ def _round(runner_module: str, jobs: list[Job], count: int) -> Iterator[tuple[Jo
                     worker.send(stage)
                 _await_stage(workers, progress)
         with tqdm(total=len(jobs), desc="timing", mininterval=2) as progress:
-            for worker in workers:
-                for index, job in enumerate(worker.jobs):
+            for worker, shard in zip(workers, shards, strict=True):
+                for index, job in enumerate(shard):
                     worker.send(index)
                     if worker.stopped:
                         break
