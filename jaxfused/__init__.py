@@ -8,6 +8,7 @@ from jaxfused._ops.masked_softmax import masked_softmax
 from jaxfused._ops.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxfused._ops.rope import rms_norm_rope
 from jaxfused._ops.routing import Routing, top_k_routing
+from jaxfused._ops.sampling import sample
 from jaxfused._ops.softmax import log_softmax, softmax
 from jaxfused._ops.top_k import top_k
 
@@ -26,6 +27,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_rope",
     "routing_bitmatrix",
+    "sample",
     "softmax",
     "softmax_cross_entropy_with_integer_labels",
     "top_k",

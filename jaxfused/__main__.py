@@ -27,9 +27,9 @@ class Case(NamedTuple):
 
 
 def cases(millions: int) -> Iterator[Case]:
-    for name, (function, plain, inputs, options) in LINES.items():
-        fused = functools.partial(getattr(jaxfused, function), **options)
-        yield Case(name, fused, functools.partial(plain, **options), inputs(millions))
+    for name, (function, plain, inputs, options, leading) in LINES.items():
+        fused = functools.partial(getattr(jaxfused, function), *leading, **options)
+        yield Case(name, fused, functools.partial(plain, *leading, **options), inputs(millions))
 
 
 def floats(tree: Any) -> list[Any]:
@@ -46,7 +46,7 @@ def both_directions(fn: Callable[..., Any], inputs: Any, cotangents: Any) -> tup
     _, backward, results = jax.vjp(forward, *floats(inputs), has_aux=True)
     # In a model other layers run in between, so XLA cannot merge the two directions.
     results, backward = lax.optimization_barrier((results, backward))
-    return results, backward(cotangents)
+    return results, backward(cotangents) if cotangents else ()
 
 
 @jax.jit

@@ -13,17 +13,21 @@ class Line(NamedTuple):
     plain: Callable[..., Any]
     inputs: Callable[[int], Sequence[np.ndarray]]
     options: dict[str, Any]
+    leading: tuple[Any, ...]
 
 
 LINES: dict[str, Line] = {}
 
 
-def add(function: Any, plain: Any, inputs: Any, name: str = "", **options: Any) -> None:
+def add(
+    function: Any, plain: Any, inputs: Any, name: str = "", leading: Any = (), **options: Any
+) -> None:
     """Have a public `function` checked against `plain` JAX. Both get the `options`.
 
-    `inputs(n)` makes arrays of up to `n` times 2^20 elements, the float32 ones first.
+    `inputs(n)` makes arrays of up to `n` times 2^20 elements, the float32 ones first. They follow
+    the `leading` arguments.
     """
-    LINES[name or function.__name__] = Line(function.__name__, plain, inputs, options)
+    LINES[name or function.__name__] = Line(function.__name__, plain, inputs, options, leading)
 
 
 @functools.cache

@@ -116,6 +116,8 @@ def _interpreting(function, builder):
         # `tl.sum` and its like were defined for the compiler, which alone may call them.
         patch.setattr(triton.JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k))
         scope = interpreter._patch_lang(function)
+        # Triton's own calls `int` on an array of one element, which recent NumPy refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         try:
             yield
         finally:

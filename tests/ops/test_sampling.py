@@ -1,0 +1,324 @@
+"""`sample`, against a float64 sort. Draws are seeded, so every verdict repeats."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.random import threefry_2x32
+from jax.sharding import PartitionSpec as P
+from scipy import stats
+
+import jaxfused
+from jaxfused._kernels import interpret
+from jaxfused._kernels.row_ops import sampling_rules
+from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
+from tests.support import DEFAULT, abstract_h100, normal
+
+KEY = np.uint32([0, 7])
+OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+INF, NAN = np.inf, np.nan
+
+
+def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    x = logits.astype(np.float64)
+    ranked = np.sort(x)[::-1]
+    masses = np.exp((ranked - ranked[0]) / temperature)
+    if 0 < top_k < len(x):
+        masses[ranked < ranked[top_k - 1]] = 0
+    above = (masses.cumsum() - masses)[np.searchsorted(-ranked, -ranked)]
+    kept = (masses > 0) & (above < top_p * masses.sum()) & (masses >= min_p) | (ranked == ranked[0])
+    masses = np.where(x >= ranked[kept].min(), np.exp((x - ranked[0]) / temperature), 0)
+    return masses / masses.sum()
+
+
+def fits(tokens, expected, order=None):
+    """A chi-square test, of tokens pooled along `order` into at most 16 bins."""
+    order = np.argsort(expected, kind="stable") if order is None else order
+    order = order[expected[order] > 0]
+    bins = np.unique((16 * (expected[order].cumsum() - expected[order])).astype(int), False, True)[
+        1
+    ]
+    seen = np.bincount(bins, np.bincount(tokens, minlength=len(expected))[order])
+    due = np.bincount(bins, len(tokens) * expected[order])
+    return stats.chi2.sf(((seen - due) ** 2 / due).sum(), max(len(due) - 1, 1)) > 1e-4
+
+
+def assert_drawn_from(tokens, expected):
+    assert (tokens >= 0).all()
+    assert expected[tokens].all(), "a token is outside the kept set"
+    assert fits(tokens, expected), "by probability"
+    assert fits(tokens, expected, np.arange(len(expected))), "by position"
+
+
+@functools.cache
+def program(implementation, count):
+    """Draws `count` times from each row. The options are traced, so that tests share it."""
+
+    def draw(logits, options):
+        one = functools.partial(jaxfused.sample, implementation=implementation, **options)
+        return jax.vmap(one, (0, None), 1)(jax.random.split(KEY, count), logits)
+
+    return jax.jit(draw)
+
+
+def draws(implementation, count, logits, settings):
+    """One row of tokens for each of `settings`."""
+    logits = np.broadcast_to(logits, (len(settings), logits.shape[-1]))
+    options = {
+        name: np.array([one.get(name, off) for one in settings], "i4" if name == "top_k" else "f4")
+        for name, off in OFF.items()
+    }
+    return np.asarray(program(implementation, count)(logits, options))
+
+
+SETTINGS = [
+    dict(temperature=0.6),
+    dict(top_k=7),
+    dict(top_p=0.55),
+    dict(min_p=0.15),
+    dict(temperature=1.7, top_k=12, top_p=0.8, min_p=0.05),
+    dict(temperature=3.0, top_k=20, top_p=0.95, min_p=0.6),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_kept_set_and_the_distribution(dtype, implementation):
+    logits = normal(300, dtype, std=2)
+    tokens = draws(implementation, 600, logits, SETTINGS)
+    for own, setting in zip(tokens, SETTINGS, strict=True):
+        expected = probabilities(logits, **setting)
+        assert_drawn_from(own, expected)
+        assert set(own) >= set(np.flatnonzero(expected > 0.02)), setting
+    assert not fits(tokens[0], probabilities(logits, temperature=0.8)), "the test has no power"
+
+
+def hard_row(*logits):
+    """They lie in different blocks, among impossible classes."""
+    row = np.full(300, -INF, np.float32)
+    row[70 * np.arange(len(logits))] = logits
+    return row
+
+
+# Logits, options, and the tokens' probabilities or the one result.
+HARD = [
+    *(((0, 1, 5, 2), dict(top_p=p), 2) for p in (0, 1e-8, 1e-3, -1)),
+    (np.log([0.5, 0.3, 0.2]), dict(temperature=0.5, top_p=0.6), 0),
+    (np.log([0.4, 0.3, 0.2, 0.1]), dict(top_k=2, top_p=0.55), 0),
+    (np.log([0.5, 0.3, 0.2]), dict(top_p=0.55, min_p=0.5), [0.625, 0.375]),
+    *(((-INF, 1, 3, 3), dict(temperature=t, top_p=0.9), 2) for t in (0, -1, NAN)),
+    ((-INF, 1, 3), {}, [0, 0.119, 0.881]),
+    ((-INF, 1, 3), dict(top_k=-1, top_p=NAN, min_p=NAN), [0, 0.119, 0.881]),
+    ((-INF, 1, 3), dict(top_k=2**31 - 1, top_p=7, min_p=-1), [0, 0.119, 0.881]),
+    ((-INF, 1, 3), dict(top_k=3), [0, 0.119, 0.881]),
+    ((-INF, 1, 3), dict(temperature=INF), [0, 0.5, 0.5]),
+    ((3, 1, 3), dict(temperature=1e-36), [0.5, 0, 0.5]),
+    *(
+        ((0.0, -1, -0.0), option, [0.5, 0, 0.5])
+        for option in (dict(top_k=1), dict(top_p=0.1), dict(min_p=1), dict(min_p=9))
+    ),
+    ((-3, -2, -3, -4), dict(top_k=2), [0.212, 0.576, 0.212]),
+    (2**23 + np.arange(3), dict(min_p=0.2), [0, 0.269, 0.731]),
+    ((3e38, -3e38, 3e38), dict(top_k=3, top_p=0.9), [0.5, 0, 0.5]),
+    ((1, INF, INF), dict(top_k=1, top_p=0.5), 1),
+    *((row, {"temperature": t, "top_k": 2}, -1) for t in (0, 1) for row in ((1, 2, NAN), (-INF,))),
+    ((INF, 2, NAN), dict(top_p=0.5), -1),
+]
+
+
+def test_hard_rows(implementation):
+    logits = np.stack([hard_row(*row) for row, _, _ in HARD])
+    tokens = draws(implementation, 60, logits, [setting for _, setting, _ in HARD])
+    for own, (row, setting, result) in zip(tokens, HARD, strict=True):
+        if isinstance(result, int):
+            assert set(own) == {max(70 * result, -1)}, (row, setting)
+        else:
+            assert set(own) == set(70 * np.flatnonzero(result)), (row, setting)
+            assert fits(own // 70, np.array(result)), (row, setting)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(100_000, "float32"), (50_257, "bfloat16")])
+def test_a_vocabulary_with_no_bound_on_what_is_kept(width, dtype, implementation):
+    """A few rows have all their blocks live, and others so few that one load takes them."""
+    noise = normal(width)
+    logits = np.stack([0 * noise, 1e-3 * noise, noise, noise, 4 * noise]).astype(dtype)
+    settings = [dict(top_p=0.9), dict(top_p=0.5), dict(top_k=3000), dict(top_k=5), dict(top_p=0.6)]
+    for own, row, setting in zip(
+        draws(implementation, 24, logits, settings), logits, settings, strict=True
+    ):
+        assert_drawn_from(own, probabilities(row, **setting))
+
+
+@pytest.mark.parametrize("k", [50, 700])
+def test_the_floor_of_top_k_is_exact_in_a_vocabulary(k, implementation):
+    """Half of the row ties just after the k-th, or with it, so a floor that is off by one shows."""
+    logits = np.tile(np.float32([1, -INF]), (2, 10_000))
+    logits[:, np.random.default_rng(0).choice(20_000, k, False)] = 1 + 2.0**-23 * (1 + np.arange(k))
+    exact, tied = draws(implementation, 8, logits, [dict(top_k=k), dict(top_k=k + 1)])
+    assert (logits[0, exact] > 1).all()
+    assert (logits[1, tied] == 1).any()
+
+
+@pytest.mark.parametrize("options", [{}, *SETTINGS[:4], dict(temperature=0)], ids=str)
+def test_static_options_and_rows_that_share_a_key(options, implementation):
+    logits = normal(20, std=2)
+    fn = functools.partial(jaxfused.sample, implementation=implementation, **options)
+    tokens = fn(KEY, np.tile(logits, (2, 200, 1)))
+    assert (tokens.shape, tokens.dtype) == ((2, 200), np.int32)
+    greedy = options.get("temperature") == 0
+    expected = probabilities(logits, **dict(top_k=1) if greedy else options)
+    assert_drawn_from(np.ravel(tokens), expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1,)], ids=str)
+def test_shapes_with_nothing_to_choose(shape, implementation):
+    tokens = jaxfused.sample(KEY, normal(shape), top_p=0.5, implementation=implementation)
+    np.testing.assert_array_equal(tokens, np.full(shape[:-1], shape[-1] - 1), strict=False)
+    assert tokens.shape == shape[:-1]
+
+
+def test_the_kernels_hash_is_jaxs():
+    counts = np.uint32([5, 2**32 - 1, 9, 0])
+    ours = jax.jit(sampling_rules.threefry)(tuple(KEY), counts[:2], counts[2:])
+    np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(KEY, counts))
+
+
+@pytest.mark.parametrize("loop", ["scan", "while_loop"])
+def test_loops_and_vmap_agree_on_raw_and_typed_keys(loop, implementation):
+    logits, keys = normal((2, 40)), jax.random.split(KEY, 3)
+    fn = functools.partial(jaxfused.sample, logits=logits, top_p=0.9, implementation=implementation)
+
+    def step(state):
+        return state[0] + 1, state[1].at[state[0]].set(fn(keys[state[0]]))
+
+    if loop == "scan":
+        looped = lax.map(fn, keys)
+    else:
+        looped = lax.while_loop(lambda s: s[0] < 3, step, (0, jnp.zeros((3, 2), "int32")))[1]
+    np.testing.assert_array_equal(looped, jax.vmap(fn)(jax.random.wrap_key_data(keys)))
+    assert len(np.unique(looped, axis=0)) == 3
+
+
+def test_another_kind_of_key_and_a_gradient_around_the_call():
+    def loss(logits, key):
+        token = jaxfused.sample(key, logits, temperature=1 + logits[0] ** 2)
+        return logits[token], token
+
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 4)
+    gradients, tokens = jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0)))(normal(99), keys)
+    np.testing.assert_array_equal(gradients, np.eye(99)[np.asarray(tokens)])
+    assert len(set(tokens.tolist())) > 1
+
+
+MESH_INPUTS = normal((8, 520), std=2), np.linspace(0.5, 1, 8, dtype=np.float32)
+
+
+@functools.cache
+def on_one_device(implementation):
+    logits, top_p = MESH_INPUTS
+    return np.asarray(jaxfused.sample(KEY, logits, top_p=top_p, implementation=implementation))
+
+
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
+@pytest.mark.parametrize("spec", [P(("data", "model")), P("data", "model")], ids=["rows", "both"])
+@pytest.mark.parametrize("axis_types", [EXPLICIT, AUTO], ids=["explicit", "auto"])
+def test_a_mesh_changes_no_token(axis_types, spec, implementation):
+    def fn(logits, top_p):
+        return jaxfused.sample(KEY, logits, top_p=top_p, implementation=implementation)
+
+    with jax.set_mesh(cpu_mesh(axis_types)):
+        inputs = jax.device_put(MESH_INPUTS, (spec, P()))
+        tokens, [call] = jax.jit(fn)(*inputs), jaxfused.explain(fn, *inputs)
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(tokens, on_one_device(implementation))
+    assert call.implementation == implementation
+    assert implementation == "xla" or call.shape == (len(spec), 520)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_axis_name_counts_tokens_along_the_whole_row(check_vma):
+    def fn(logits, top_p):
+        options = dict(axis_name=("model", "data"), implementation="interpret")
+        return jaxfused.sample(KEY, logits, top_p=top_p, **options)
+
+    specs = dict(in_specs=(P(None, ("model", "data")), P()), out_specs=P(), check_vma=check_vma)
+    tokens = jax.jit(jax.shard_map(fn, mesh=cpu_mesh(AUTO), **specs))(*MESH_INPUTS)
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(tokens, on_one_device("interpret"))
+
+
+@pytest.mark.gpu
+def test_a_lone_row_gets_the_token_that_it_gets_among_others(kernel):
+    """Sums in another order would change only a rare draw, so there are many."""
+    logits, keys = normal((3, 50_257), "bfloat16"), jax.random.split(KEY, 20_000)
+
+    def first_tokens(logits):
+        return lax.map(lambda key: jaxfused.sample(key, logits, implementation=kernel)[0], keys)
+
+    np.testing.assert_array_equal(first_tokens(logits[:1]), first_tokens(logits))
+
+
+@pytest.mark.parametrize("shape", [(6, 300), (6, 9000)], ids=str)
+def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
+    shape, monkeypatch, tmp_path
+):
+    pytest.importorskip("triton", reason="needs Triton")
+    from tests.kernels import triton_interpreter
+
+    compiled = []
+
+    def launch(kernel, operands):
+        compiled.append(triton_interpreter.ptx(kernel, operands, tmp_path))
+        return triton_interpreter.launch(kernel, operands)
+
+    logits = normal(shape, "bfloat16")
+    logits[0, 5] = NAN
+    expected = draws("interpret", 1, logits, SETTINGS)
+    monkeypatch.setattr(interpret, "launch", launch)
+    program.cache_clear()
+    actual = draws("interpret", 1, logits, SETTINGS)
+    program.cache_clear()
+    np.testing.assert_array_equal(actual, expected)
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("backend", sorted({DEFAULT, "triton"}))
+@pytest.mark.parametrize(
+    ("shape", "dtype", "setting"),
+    [
+        *(((64, 151_936), "bfloat16", setting) for setting in range(5)),
+        ((1, 50_257), "float32", -1),
+        ((3, 1), "float16", -1),
+        ((2**14, 2**18), "bfloat16", -1),
+    ],
+    ids=str,
+)
+def test_it_lowers_for_an_h100(shape, dtype, setting, backend):
+    fn = functools.partial(jaxfused.sample, KEY, implementation=backend, **SETTINGS[setting])
+    with abstract_h100():
+        [call] = jaxfused.explain(fn, jax.ShapeDtypeStruct(shape, dtype))
+    assert call.implementation == backend
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (dict(key=np.uint32([KEY, KEY])), ValueError, r"key is a batch .*\(2,\).*jax.vmap"),
+        (dict(key=normal((4, 8))), TypeError, r"key is float32\[4, 8\].*jax.random.key"),
+        (dict(key=0), TypeError, r"key is int32\[\].*jax.random.key"),
+        (dict(logits=1.0), ValueError, "logits has shape .*last axis"),
+        (dict(temperature=-1), ValueError, "temperature is -1.0. It must be at least 0"),
+        (dict(temperature=NAN), ValueError, "temperature is nan"),
+        (dict(top_k=-1), ValueError, "top_k is -1. It must be at least 0"),
+        (dict(top_k=0.9), TypeError, "top_k is 0.9.*integer"),
+        (dict(top_k=np.ones(4)), TypeError, "top_k has dtype float"),
+        (dict(top_p=90), ValueError, "top_p is 90.0. It must be at most 1"),
+        (dict(min_p=1.5), ValueError, "min_p is 1.5. It must be at most 1"),
+        (dict(top_p=np.ones((4, 1))), ValueError, r"top_p has shape \(4, 1\).*\(4,\)"),
+    ],
+)
+def test_errors(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jaxfused.sample(**dict(key=KEY, logits=normal((4, 8))) | arguments)
