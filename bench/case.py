@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-ITEM_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
+ITEM_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint32": 4}
 
 # Five times an H100's L2 cache, so that every pass goes to memory.
 GPU_BYTES = 2**28
@@ -26,7 +26,7 @@ MAIN: dict[str, Any] = dict(peers=True, triton=True)
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A random array. Floats are normal, masks are 80% true, integers are below `high`."""
+    """A random array. Floats are normal, masks are 80% true, integers `mean` + [0, `high`)."""
 
     shape: Shape
     dtype: str
@@ -46,8 +46,8 @@ class Operand:
     def on_host(self, seed: int) -> np.ndarray:
         """Values for this operand. Floats are float32, and still to be rounded to `dtype`."""
         rng = np.random.default_rng(seed)
-        if self.dtype == "int32":
-            return rng.integers(self.high, size=self.shape, dtype=np.int32)
+        if "int" in self.dtype:
+            return int(self.mean) + rng.integers(self.high, size=self.shape, dtype=self.dtype)
         if self.dtype == "bool":
             mask = rng.random(self.shape, np.float32) < 0.8
             mask[..., 0] = True  # The peers give NaN for a row with nothing visible.

@@ -1,8 +1,10 @@
 """Decide whether a result is right, with operations that JAX and PyTorch arrays both have."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from bench.case import Case
 
@@ -26,6 +28,13 @@ def compare(actual: Any, expected: Any, axis: int, tolerance: float) -> tuple[An
 
 def tolerance(case: Case, is_float: bool) -> float:
     return TOLERANCE[case.dtype if is_float else "int32"]
+
+
+def of_draws(case: Case, operands: Mapping[str, Any], outputs: Iterable[Any]) -> dict[str, Any]:
+    """The status of a random op's result."""
+    arrays = {name: np.asarray(array) for name, array in operands.items()}
+    reason = case.op.implausible(*map(np.asarray, outputs), **arrays, **case.options)
+    return {"status": "wrong", "reason": reason} if reason else {"status": "ok"}
 
 
 def verdict(case: Case, comparisons: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

@@ -53,10 +53,11 @@ def _lower(job: Job) -> jax.stages.Lowered:
     return jax.jit(function).lower(*specs)
 
 
-def _noise(shape: Shape, dtype: str) -> jax.stages.Lowered:
+def _noise(shape: Shape, dtype: str, deviation: float = 1.0) -> jax.stages.Lowered:
     def draw(seed: jax.Array) -> jax.Array:
         # Drawn in half precision, there would be only a few hundred distinct values.
-        return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+        noise = jax.random.normal(jax.random.key(seed), shape, jnp.float32)
+        return (deviation * noise).astype(dtype)
 
     return jax.jit(draw).lower(0)
 
@@ -151,7 +152,7 @@ class Runner:
     def _submit_helpers(self, job: Job, outputs: Any) -> None:
         for operand in jax.tree.leaves(_arguments(job)):
             if _drawn_on_device(operand):
-                self._helper(_noise, operand.shape, operand.dtype)
+                self._drawer(operand)
         for output in outputs:
             self._comparer(job.case, output)
 
@@ -161,6 +162,9 @@ class Runner:
             options = {"xla_gpu_autotune_level": 0}
             self.helpers[key] = self.pool.submit(lower(*key).compile, options)
         return self.helpers[key]
+
+    def _drawer(self, operand: Operand) -> futures.Future[Any]:
+        return self._helper(_noise, operand.shape, operand.dtype, operand.deviation)
 
     def _comparer(self, case: Case, output: Any) -> futures.Future[Any]:
         tolerance = checking.tolerance(case, jnp.issubdtype(output.dtype, jnp.floating))
@@ -176,7 +180,7 @@ class Runner:
 
     def _draw(self, operand: Operand, seed: int) -> jax.Array:
         if _drawn_on_device(operand):
-            return self._helper(_noise, operand.shape, operand.dtype).result(0)(seed)
+            return self._drawer(operand).result(0)(seed)
         return _from_host(operand, seed)
 
     def _measure(self, job: Job) -> Result:
@@ -204,6 +208,8 @@ class Runner:
         return [("wall clock", self.wall_clock[job.key])]
 
     def _check(self, job: Job, actual: tuple[jax.Array, ...], arguments: Any) -> Result:
+        if job.case.op.implausible:
+            return checking.of_draws(job.case, arguments[0], actual)
         expected = self.programs[_reference(job).key].result(0)(*arguments)
         if job.provider != "xla":
             expected = job.case.op.complete(expected)

@@ -120,7 +120,18 @@ def test_providers_compute_the_same_function(case):
     ours = jax.jit(build(case, "jaxfused"))(*arguments)
     for rival in set(rivals):
         theirs = jax.jit(build(case, rival))(*arguments)
-        assert verdict(case, ours[: len(theirs)], theirs)["status"] == "ok"
+        if case.op.implausible:
+            assert checking.of_draws(case, *arguments, ours) == {"status": "ok"}
+            assert checking.of_draws(case, *arguments, theirs) == {"status": "ok"}
+        else:
+            assert verdict(case, ours[: len(theirs)], theirs)["status"] == "ok"
+
+
+@pytest.mark.parametrize(("choose", "reason"), [(np.argmin, "kept set"), (np.argmax, "average")])
+def test_the_check_of_a_sampler_sees_a_dropped_token_and_a_greedy_one(choose, reason):
+    x = np.random.default_rng(0).standard_normal((64, 500))
+    case = CASES["sample 64x151936 flat top-p"]
+    assert reason in checking.of_draws(case, dict(x=x, key=0), [choose(x, -1)])["reason"]
 
 
 def verdict(case, actual, expected):

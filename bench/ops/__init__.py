@@ -7,6 +7,7 @@ from bench.ops.masked_softmax import MASKED_SOFTMAX
 from bench.ops.rms_norm import ADD_RMS_NORM, RMS_NORM
 from bench.ops.rms_norm_rope import RMS_NORM_ROPE
 from bench.ops.routing import DISPATCH_PLAN, TOP_K_ROUTING
+from bench.ops.sampling import SAMPLE
 from bench.ops.softmax import LOG_SOFTMAX, SOFTMAX
 from bench.ops.split_cross_entropy import SPLIT_CROSS_ENTROPY
 from bench.ops.top_k import TOP_K
@@ -26,4 +27,5 @@ OPS = (
     TOP_K_ROUTING,
     DISPATCH_PLAN,
     TOP_K,
+    SAMPLE,
 )

@@ -53,6 +53,8 @@ class Op:
             op without a backward pass.
         tied_rows: The share of rows that may differ from XLA's, because of near ties.
         complete: Adds to `xla`'s outputs those that only jaxfused returns.
+        implausible: For a random op, in place of a comparison with `xla`: why its outputs cannot
+            come from its operands and options, if so. It gets NumPy arrays.
         selects: Whether it ranks or sorts, so that its yardstick is XLA and not the memory.
         chart: The label of each case that the chart shows, by the case's name.
     """
@@ -68,6 +70,7 @@ class Op:
     cotangents: Callable[[Case], tuple[Operand, ...]] | None = like_x
     tied_rows: float = 0.0
     complete: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple
+    implausible: Callable[..., str | None] | None = None
     selects: bool = False
     chart: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
