@@ -1,9 +1,14 @@
-"""Fused GPU kernels for the row-wise ops of a transformer."""
+"""Fused GPU kernels for what XLA does badly in a transformer."""
 
 from jaxfused._dispatch.explain import explain
 from jaxfused._ops.cross_entropy import softmax_cross_entropy_with_integer_labels
 from jaxfused._ops.dispatch_plan import DispatchPlan, dispatch_plan, routing_bitmatrix
+from jaxfused._ops.experts.layer import mixture_of_experts
+from jaxfused._ops.experts.pairs import combine, dispatch
+from jaxfused._ops.experts.ragged_dot import ragged_dot
 from jaxfused._ops.log_probs import LogProbs, log_probs
+from jaxfused._ops.loss_head.cross_entropy import linear_cross_entropy
+from jaxfused._ops.loss_head.log_probs import linear_log_probs
 from jaxfused._ops.masked_softmax import masked_softmax
 from jaxfused._ops.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxfused._ops.rope import rms_norm_rope
@@ -18,12 +23,18 @@ __all__ = [
     "Routing",
     "add_layer_norm",
     "add_rms_norm",
+    "combine",
+    "dispatch",
     "dispatch_plan",
     "explain",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "log_probs",
     "log_softmax",
     "masked_softmax",
+    "mixture_of_experts",
+    "ragged_dot",
     "rms_norm",
     "rms_norm_rope",
     "routing_bitmatrix",

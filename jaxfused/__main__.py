@@ -16,7 +16,7 @@ import jaxfused
 from jaxfused._ops.self_check import LINES, normal
 
 TOLERANCE = 1e-4
-LINE = "{:18} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
+LINE = "{:20} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
 
 
 class Case(NamedTuple):
@@ -37,10 +37,11 @@ def floats(tree: Any) -> list[Any]:
 
 
 def both_directions(fn: Callable[..., Any], inputs: Any, cotangents: Any) -> tuple[Any, Any]:
-    """`fn`'s results, and its gradients in its float inputs, which come first."""
+    """`fn`'s results, and its gradients in its float inputs."""
 
     def forward(*variables: jax.Array) -> tuple[Any, Any]:
-        results = jax.tree.leaves(fn(*variables, *inputs[len(variables) :]))
+        left = iter(variables)
+        results = jax.tree.leaves(fn(*(next(left) if floats(one) else one for one in inputs)))
         return floats(results), results
 
     _, backward, results = jax.vjp(forward, *floats(inputs), has_aux=True)
@@ -54,7 +55,7 @@ def error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     """The largest error relative to its row's size. A NaN or a wrong integer is infinite."""
     if expected.dtype != jnp.float32:
         return jnp.where(jnp.array_equal(actual, expected), 0, jnp.inf)
-    sizes = jnp.abs(expected).max(-1, keepdims=True)
+    sizes = jnp.abs(jnp.atleast_1d(expected)).max(-1, keepdims=True)
     # A gradient's terms can cancel to nothing, so no row counts as smaller than the average.
     errors = jnp.abs(actual - expected) / jnp.maximum(sizes, sizes.mean())
     return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
@@ -118,7 +119,10 @@ def main() -> int:
     header = "op", "shape", "ran on", "error", "gradient", "jaxfused", "plain JAX", "speed-up", ""
     print(LINE.format(*header).rstrip())
 
-    outcomes = {case.name: check(case, calls) for case in cases(millions)}
+    with jax.default_matmul_precision(
+        "highest"
+    ):  # TF32 would hide an error a hundred times larger.
+        outcomes = {case.name: check(case, calls) for case in cases(millions)}
     wrong = [name for name, (right, _) in outcomes.items() if not right]
     print()
     for reason in sorted({reason for _, reasons in outcomes.values() for reason in reasons}):

@@ -30,7 +30,7 @@ def _partition_switch() -> bool:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
-    rank = max(array.ndim for array in arrays)
+    rank = max(array.ndim for array in arrays) if request.op.shares_rank else 0
     varying = frozenset().union(*map(compat.varying_axes, arrays))
     shared = frozenset(request.op.shared_axes)
 
@@ -56,7 +56,8 @@ def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
 def _check_split(request: Request, arrays: Sequence[jax.Array]) -> None:
     """A row that is not split as `axis_name` says would give wrong numbers without a word."""
     split = {name for name, size in request.op.shared_axes.items() if size > 1}
-    for number, (name, array) in enumerate(request.named(arrays).items()):
+    lead = next((name for name in request.operands if name not in request.op.replicated), None)
+    for name, array in request.named(arrays).items():
         varying = compat.varying_axes(array)
         if name in request.op.replicated and (axes := sorted(split & varying)):
             raise ValueError(
@@ -64,7 +65,7 @@ def _check_split(request: Request, arrays: Sequence[jax.Array]) -> None:
                 f"a row. Give every part the same {name}: leave {axes} out of its in_specs, or "
                 "gather it with to='invarying'."
             )
-        if number == 0 and (axes := sorted(split - varying)):
+        if name == lead and (axes := sorted(split - varying)):
             raise ValueError(
                 f"axis_name has {axes}, but {name} is the same on the devices along it. Split the "
                 "row over it in in_specs, or leave it out of axis_name."

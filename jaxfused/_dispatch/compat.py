@@ -63,6 +63,10 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+def is_for_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+    return tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+
+
 def is_one_device(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the code being lowered is all that one device runs, with nothing left to split."""
     context: Any = ctx.module_context.axis_context

@@ -6,6 +6,7 @@ also under `checkpoint` and `scan`. Run forwards, it is the pullback's transpose
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def _with_backward_op(request: Request, wanted: WantedTypes, *arrays: jax.Array)
 
 def _forward(request: Any, wanted: WantedTypes, *arrays: jax.Array) -> tuple[Arrays, Arrays]:
     at_hand = request.named(arrays)
-    at_hand |= applying(request)(request.op.saving(), **at_hand)
+    at_hand |= applying(request)(request.op.saving(dict(wanted)), **at_hand)
     results = {name: at_hand[name] for name in result_shapes(request, arrays)}
     keeps = request.op.keeps(dict(wanted))
     return results, {name: at_hand[name] for name in keeps if name in at_hand}
@@ -47,6 +48,10 @@ def _backward(request: Any, wanted: WantedTypes, kept: Arrays, cotangents: Array
         shared = name in op.replicated and not compat.checks_varying_axes()
         kept[f"d{name}"] = lax.psum(cotangents[name], tuple(op.shared_axes) if shared else ())
     gradients = op.backward(applying(request), types, kept)
+    if op.shared_axes and not compat.checks_varying_axes():
+        # Likewise, each device gives its share of a replicated operand's gradient.
+        shares = {f"d{name}" for name in types if name in op.replicated}
+        gradients |= {n: gradients[n] / math.prod(op.shared_axes.values()) for n in shares}
     return tuple(
         _unbroadcast(gradients[f"d{name}"], types[name]) if name in types else None
         for name in request.operands
@@ -118,7 +123,8 @@ def transpose(cotangents: Values, *args: Any, request: Request) -> Values:
     """A backward op is linear in its cotangents, which lets a pullback run forwards."""
     free = [number for number, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     linear = _restricted(functools.partial(reference, request=request), args, free)
-    transposed = jax.linear_transpose(linear, *(args[number].aval for number in free))
+    # Unlike `linear_transpose`, this takes loops that also carry what is not linear.
+    _, transposed = jax.vjp(linear, *(ad.instantiate_zeros(ad.Zero(args[n].aval)) for n in free))
     pulled = dict(zip(free, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
     return [pulled.get(number) for number in range(len(args))]
 

@@ -24,6 +24,7 @@ from jaxfused._kernels.call import Arrays, Call, Unusable
 from jaxfused._kernels.cards import H100
 
 Context = mlir.LoweringRuleContext
+_EMPTY = "an empty array leaves nothing to launch"
 
 
 def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[Any]:
@@ -34,8 +35,17 @@ def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[
     if only_explicit and not _is_empty(ctx):
         return mlir.lower_fun(sharding.over_explicit_mesh)(ctx, *values, request=request)
 
-    request = dataclasses.replace(request, op=request.op.without_idle_axes())
+    op = request.op.without_idle_axes()
+    request = dataclasses.replace(request, op=op.on_cpu() if compat.is_for_cpu(ctx) else op)
+    obstacle = None
+    if op.partitions_reference and (mesh.explicit_axes or not compat.is_one_device(ctx)):
+        obstacle = _EMPTY if _is_empty(ctx) else _program_obstacle(ctx, request)
+        if not obstacle:
+            return partitioning.over_auto_mesh(ctx, values, request)
     with compat.on_shards(request.op.shared_axes):
+        if obstacle and mesh.explicit_axes:  # Steps have no rules for Explicit axes.
+            explain.note(request, ctx.avals_in[0], "xla", obstacle)
+            return mlir.lower_fun(reference)(ctx, *values, request=request)
         if request.op.shared_axes and explain.is_asking(request):
             request = _with_collectives(ctx, request)
         if request.op.in_steps():
@@ -93,7 +103,7 @@ def _choose(
     if named == "xla":
         return named, "requested", None
     if _is_empty(ctx):
-        return "xla", "an empty array leaves nothing to launch", None
+        return "xla", _EMPTY, None
     needs_gpu = named is None or BACKENDS[named].needs_gpu
     obstacle = _gpu_obstacle(ctx, request, cuda) if needs_gpu else None
     obstacle = obstacle or _program_obstacle(ctx, request) or call.declines_at_any_size()

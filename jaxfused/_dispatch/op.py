@@ -1,7 +1,7 @@
 """What every op tells the shared layer about itself. `RowOp` answers most of it for row ops."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from jaxfused._kernels.call import Arrays, Call, Declaration, Types
@@ -17,11 +17,14 @@ Specs = Mapping[str, tuple[tuple[Any, ...], ...]]
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """A function of named arrays that share a rank. Subclasses add static options as fields.
+    """A function of named arrays. Subclasses add static options as fields.
 
     It broadcasts over leading axes, so `vmap` only adds one.
     """
 
+    shares_rank: ClassVar[bool] = True  # Whether its operands are given the highest of their ranks.
+    # Whether XLA would split its reference badly, so that we do it under an Auto mesh.
+    partitions_reference: ClassVar[bool] = False
     kernels: ClassVar[Declaration | None] = None  # Without any, XLA runs the reference.
     # Operands and results that are the same on all the devices of `shared_axes`.
     replicated: ClassVar[tuple[str, ...]] = ()
@@ -53,7 +56,8 @@ class Op:
         return None
 
     def describe(self, operands: Types, results: Types, card: Card) -> Call:
-        raise NotImplementedError
+        kernels: Any = self.kernels
+        return Call(self.name, kernels, vars(self), operands, results, card)
 
     def specs(self, arrays: Types, given: Specs, mesh: Any) -> Specs:
         """How to split all the `arrays` over `mesh`, given how the operands arrive."""
@@ -71,6 +75,14 @@ class Op:
         """The op, less any `shared_axes` of a single device."""
         return self
 
+    def on_cpu(self) -> "Op":
+        """The same function, in the way that suits a CPU."""
+        return self
+
+    def batched(self, mapped: Sequence[str], operands: Arrays) -> "tuple[Op, Arrays]":
+        """The call for `vmap`, which has led the operands with an axis: 1 long unless `mapped`."""
+        return self, operands
+
 
 class Differentiable:
     """For an op with a backward op. Others are differentiated through their reference."""
@@ -79,7 +91,7 @@ class Differentiable:
     # A backward reference that reads such a statistic has to supply its derivative itself.
     differentiable: ClassVar[tuple[str, ...]] = ("y",)
 
-    def saving(self) -> Any:
+    def saving(self, wanted: Wanted) -> Any:
         """The op to run forwards when `backward` will follow. It may have more results."""
         return self
 

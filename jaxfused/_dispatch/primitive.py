@@ -57,9 +57,11 @@ def batch(
     arrays: Sequence[jax.Array], dims: Sequence[int | None], *, request: Request
 ) -> tuple[list[jax.Array], list[int]]:
     """The mapped axis becomes more rows, and an unmapped operand broadcasts along it."""
+    mapped = [name for name, dim in request.named(dims).items() if dim is not None]
     arrays = [
         lax.expand_dims(array, [0]) if dim is None else jnp.moveaxis(array, dim, 0)
         for array, dim in zip(arrays, dims, strict=True)
     ]
-    results = bind_flat(*arrays, request=request)
+    op, named = request.op.batched(mapped, request.named(arrays))
+    results = bind_flat(*named.values(), request=dataclasses.replace(request, op=op))
     return results, [0] * len(results)

@@ -37,6 +37,11 @@ class Card:
         return 64 if self.resident_programs == 32 else 48
 
     @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one program can have."""
+        return 1024 * {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99)
+
+    @property
     def cluster_blocks(self) -> int:
         """The largest cluster that is sure to find room. A MIG slice may have none for 16."""
         if self.capability != 90:

@@ -44,7 +44,7 @@ def _access(offsets: jax.Array, mask: Mask, last_use: bool) -> dict[str, Any]:
 
 
 def launch(kernel: Kernel, operands: Arrays) -> Arrays:
-    params = plt.CompilerParams(num_warps=kernel.warps, num_stages=1)
+    params = plt.CompilerParams(num_warps=kernel.warps, num_stages=kernel.stages)
     return pallas_call(kernel, operands, _TritonMachine, compiler_params=params)
 
 

@@ -1,5 +1,6 @@
 """Checks on a user's arguments. Each error names the argument, what arrived and the fix."""
 
+import functools
 import math
 import numbers
 import operator
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxfused._kernels.row import Row
 
@@ -147,6 +149,13 @@ def has_axes(name: str, value: jax.Array, count: int, meaning: str) -> None:
         raise ValueError(f"{name} has shape {value.shape}. It needs {meaning}.")
 
 
+def countable(name: str, count: Any, what: str) -> None:
+    if isinstance(count, int) and count >= 2**31:
+        raise ValueError(
+            f"{name} has {count} {what}, which are counted in int32. Pass fewer than 2^31 at once."
+        )
+
+
 def integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
     """A static integer."""
     result = operator.index(_static(name, value, "integer", (jnp.integer,)))
@@ -203,6 +212,29 @@ def dtype(value: Any) -> Any:
     if result is not None and not jnp.issubdtype(result, jnp.floating):
         raise TypeError(f"dtype is {result}. Pass a float dtype, or None for that of x.")
     return result
+
+
+def precision(value: Any = None) -> lax.Precision:
+    """`value`, or else JAX's default. The kernels have no named algorithm, so one gets the best."""
+    value = jax.default_matmul_precision.value if value is None else value
+    levels = []
+    for one in value if type(value) in (tuple, list) else [value]:
+        is_algorithm = isinstance(one, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        if is_algorithm or one in lax.DotAlgorithmPreset.__members__:
+            one = "default" if getattr(one, "name", one) == "DEFAULT" else "highest"
+        try:
+            levels.append(lax.Precision(one))
+        except ValueError:
+            raise ValueError(
+                f"precision is {value!r}. Pass a jax.lax.Precision, its name, or None."
+            ) from None
+    return max(levels, key=lambda level: level.value)
+
+
+def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> Any:
+    """In which dtype they are multiplied. Wider weights are a master copy, and are rounded."""
+    narrow = (weight.dtype for weight in weights if weight.dtype.itemsize <= tokens.dtype.itemsize)
+    return functools.reduce(jnp.promote_types, narrow, tokens.dtype)
 
 
 def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:

@@ -77,11 +77,7 @@ def dispatch_plan(
         implementation: The back end. None picks the fastest that can run the call.
     """
     experts = checks.indices("indices", indices)
-    if isinstance(experts.size, int) and experts.size >= 2**31:
-        raise ValueError(
-            f"indices has {experts.size} entries, and a plan counts them in int32. "
-            "Plan fewer than 2^31 at once."
-        )
+    checks.countable("indices", experts.size, "entries")
     sharding = jax.typeof(experts).sharding
     split = sharding.update(spec=jax.P(tuple(jax.tree.leaves(tuple(sharding.spec)))))
     experts = jnp.reshape(experts, -1, out_sharding=split if any(sharding.spec) else None)

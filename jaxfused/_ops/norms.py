@@ -206,7 +206,7 @@ class Norm(_Normalisation, Differentiable):
         results = {"y": y} | ({"sum": x.astype(dtype)} if self.adds else {})
         return results | statistics if self.saves else results
 
-    def saving(self) -> "Norm":
+    def saving(self, wanted: Wanted) -> "Norm":
         return replace(self, saves=self.centres)
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:

@@ -36,6 +36,21 @@ def _saved_sum_jvp(row: Row, primals: Any, tangents: Any) -> Any:
     return saved_sum(row, *primals), row.sum(tangents[1])
 
 
+def product(a: jax.Array, b: jax.Array, precision: lax.Precision, dtype: Any = None) -> jax.Array:
+    """`a @ b`, added up in at least 32 bits. So is the result, unless it is given a `dtype`."""
+    wide = (
+        jnp.dtype(f"{'i' if a.dtype.kind in 'biu' else 'f'}4") if a.dtype.itemsize < 4 else a.dtype
+    )
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype or wide)
+
+
+def take_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`x[rows]`, and 0 where there is no such row."""
+    if x.size == 0:
+        return jnp.zeros_like(x, shape=rows.shape + x.shape[1:])
+    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
 def positions(x: jax.Array, axis: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
 

@@ -24,8 +24,7 @@ def add(
 ) -> None:
     """Have a public `function` checked against `plain` JAX. Both get the `options`.
 
-    `inputs(n)` makes arrays of up to `n` times 2^20 elements, the float32 ones first. They follow
-    the `leading` arguments.
+    `inputs(n)` makes arrays of up to `n` times 2^20 elements. They follow the `leading` arguments.
     """
     LINES[name or function.__name__] = Line(function.__name__, plain, inputs, options, leading)
 

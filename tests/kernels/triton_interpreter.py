@@ -98,6 +98,10 @@ class _Builder(interpreter.InterpreterBuilder):
 
     create_fp_to_fp = cast_impl
 
+    def create_dot(self, a, b, total, *_):
+        product = a.data.astype(np.float32) @ b.data.astype(np.float32)
+        return TensorHandle(total.data + product, total.dtype.scalar)
+
     def get_bf16(self, value):
         return TensorHandle(np.array([value], jnp.bfloat16), tl.bfloat16)
 
@@ -146,6 +150,8 @@ def interpret(kernel, source, operands):
         kernel.name, source, libdevice=types.SimpleNamespace(**stand_ins), core=tl.core
     )
     results = {name: _poisoned(type_) for name, type_ in kernel.results.items()}
+    if kernel.in_place:
+        results[next(iter(results))] = np.array(next(iter(operands.values())))
     builder = _Builder({name: np.asarray(array) for name, array in operands.items()} | results)
     builder.set_grid_dim(kernel.programs, 1, 1)
     with _interpreting(function, builder):
@@ -177,7 +183,7 @@ def ptx(kernel, operands, cache):
     # As jax-triton does, promise 16-byte alignment, which is what lets accesses be vectorised.
     aligned = {(number,): [["tt.divisibility", 16]] for number in range(len(arrays))}
     source = triton.compiler.ASTSource(triton.jit(function), signature, attrs=aligned)
-    options = {"num_warps": kernel.warps, "num_stages": 1, "enable_fp_fusion": True}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_CACHE_DIR", str(cache))
         return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.language import Tile
-from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_RECIPROCAL, ROUNDED_PRODUCT
+from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_RECIPROCAL, ROUNDED_PRODUCT, Arithmetic
 
 _MOST_FAST_CAP = 256  # The cap multiplies the fast tanh's error.
 
 
-def capped(tile: Tile, x: jax.Array, cap: float | None, scale: Any = None) -> tuple[jax.Array, Any]:
+def capped(
+    tile: Tile | Arithmetic, x: jax.Array, cap: float | None, scale: Any = None
+) -> tuple[jax.Array, Any]:
     """The capped logits `x * scale`, and the slope of the cap."""
     if cap is None:
         return x if scale is None else tile.instruction(ROUNDED_PRODUCT, x, scale), 1

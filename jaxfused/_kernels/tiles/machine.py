@@ -1,5 +1,6 @@
 """The little that a back end has to provide for the kernels to run on it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Types
+from jaxfused._kernels.call import Arrays, Call, Types
 
 Mask = jax.Array | None  # None selects everything, and costs nothing.
 
@@ -44,6 +45,38 @@ class Machine(Protocol):
     def instruction(self, name: str, *operands: jax.Array) -> jax.Array:
         """One of the instructions above, on float32 operands of one shape."""
 
+    def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+        """`total + a @ b` in float32. Unless it is `exact`, float32 factors are cut to TF32."""
+
+
+class Arithmetic:
+    """The hardware's shortcuts, for any kind of kernel."""
+
+    def __init__(self, machine: Machine, call: Call) -> None:
+        self.machine, self.call = machine, call
+
+    def instruction(self, name: str, *operands: Any) -> jax.Array:
+        return self.machine.instruction(name, *jnp.broadcast_arrays(*map(jnp.float32, operands)))
+
+    def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
+        if cheap or self.call.main.dtype.itemsize == 2:
+            return self.instruction(FAST_EXP2, x * math.log2(math.e))
+        return jnp.exp(x)
+
+    def reciprocal(self, x: jax.Array) -> jax.Array:
+        return self.instruction(FAST_RECIPROCAL, x) if self.call.main.dtype.itemsize == 2 else 1 / x
+
+    def logistic(self, x: jax.Array) -> jax.Array:
+        return self.reciprocal(1 + self.exp(-x))
+
+    def erfc(self, x: jax.Array) -> jax.Array:
+        """Within 2e-7, by Abramowitz and Stegun's 7.1.26. Pallas has none of its own."""
+        t, tail = self.reciprocal(1 + 0.3275911 * abs(x)), jnp.zeros_like(x)
+        for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+            tail = (tail + coefficient) * t
+        tail *= self.exp(-x * x)
+        return jnp.where(x < 0, 2 - tail, tail)
+
 
 @dataclass(frozen=True)
 class Unconnected:
@@ -65,6 +98,8 @@ class Kernel:
     programs: int
     warps: int
     results: Types
+    stages: int = 1  # How many steps of a product's loop are in shared memory at once.
+    in_place: bool = False  # Whether the first result is the first operand, where not stored to.
 
 
 # Runs a kernel on flat operands, and returns its flat results.

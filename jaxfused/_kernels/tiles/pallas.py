@@ -17,6 +17,10 @@ class PallasProgram:
     def program(self) -> jax.Array:
         return pl.program_id(0)
 
+    def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+        precision = "highest" if exact else "default"
+        return total + jax.lax.dot(a, b, precision=precision, preferred_element_type=total.dtype)
+
 
 def pallas_call(
     kernel: Kernel, operands: Arrays, machine: Callable[[dict[str, Any]], Machine], **options: Any
@@ -25,5 +29,6 @@ def pallas_call(
         kernel.body(machine(dict(zip([*operands, *kernel.results], refs, strict=True))))
 
     flat = [jax.ShapeDtypeStruct((r.size,), r.dtype) for r in kernel.results.values()]
+    options["input_output_aliases"] = {0: 0} if kernel.in_place else {}
     call = pl.pallas_call(body, flat, name=kernel.name, grid=(kernel.programs,), **options)
     return dict(zip(kernel.results, call(*operands.values()), strict=True))

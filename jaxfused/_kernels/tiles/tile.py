@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.call import Arrays, RowCall
 from jaxfused._kernels.language import LOWEST, Chunk, Values, no_terms
-from jaxfused._kernels.tiles.machine import FAST_EXP2, Mask, both, loop
+from jaxfused._kernels.tiles.machine import FAST_EXP2, Arithmetic, Mask, both, loop
 from jaxfused._kernels.tiles.rows import RegisterChunk, Rows, below, iota, round_up
 from jaxfused._kernels.tiles.tiling import VECTOR, Tiling
 
@@ -62,13 +62,16 @@ def _inside(terms: Terms) -> Terms:
     return masked
 
 
-class RegisterTile:
+class RegisterTile(Arithmetic):
     """The columns that one program covers in `rows`: span number `span`, or from `first` on."""
 
+    call: RowCall
+
     def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0, first: Any = None) -> None:
+        super().__init__(rows.machine, rows.call)
         self.rows, self.tiling, self.span = rows, tiling, span
         self.width = rows.call.width * rows.call.row.shards
-        self.call, self.has, self.load = rows.call, rows.has, rows.load
+        self.has, self.load = rows.has, rows.load
         self._first = span * tiling.span if first is None else first
         # How far any tile of this launch can go.
         self._reach = tiling.spans * tiling.span + (0 if first is None else self.call.width)
@@ -119,15 +122,6 @@ class RegisterTile:
     def pick(self, name: str, at: str) -> jax.Array:
         column = self.load(at)
         return self.load(name, column, (column >= 0) & (column < self.width))
-
-    def instruction(self, name: str, *operands: Any) -> jax.Array:
-        alike = jnp.broadcast_arrays(*map(jnp.float32, operands))
-        return self.rows.machine.instruction(name, *alike)
-
-    def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
-        if cheap or self.call.main.dtype.itemsize == 2:
-            return self.instruction(FAST_EXP2, x * math.log2(math.e))
-        return jnp.exp(x)
 
     def scaled_exp(self, scale: Any, x: jax.Array) -> jax.Array:
         """`exp(scale * x)`, with no more work for each element than `exp` has."""

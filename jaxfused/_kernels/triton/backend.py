@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import warnings
 from typing import Any
 
 import jax
@@ -37,16 +38,21 @@ def _launch(capability: int, kernel: Kernel, operands: Arrays) -> Arrays:
     ptx = next((ptx for last, ptx in _OLDEST_PTX.items() if capability <= last), None)
     options = {"enable_fp_fusion": True, "ptx_version": ptx}
     versioned = {"out_shape": flat} if _IS_0_3 else {"out_type": flat, "backend_options": options}
-    results = jax_triton.triton_call(
-        *operands.values(),
-        kernel=_jit(kernel.name, triton_source(kernel, types)),
-        name=kernel.name,
-        grid=(kernel.programs,),
-        num_warps=kernel.warps,
-        num_stages=1,
-        compute_capability=capability,
-        **versioned,
-    )
+    # From 0.4 on, a result that replaces an operand has no pointer of its own.
+    source = triton_source(kernel, types, one_pointer=kernel.in_place and not _IS_0_3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated")  # 0.3 has no refs.
+        results = jax_triton.triton_call(
+            *operands.values(),
+            kernel=_jit(kernel.name, source),
+            name=kernel.name,
+            grid=(kernel.programs,),
+            num_warps=kernel.warps,
+            num_stages=kernel.stages,
+            compute_capability=capability,
+            input_output_aliases={0: 0} if kernel.in_place else None,
+            **versioned,
+        )
     return dict(zip(kernel.results, results, strict=True))
 
 

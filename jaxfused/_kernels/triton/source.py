@@ -39,11 +39,11 @@ _TEMPLATES = _WIDENED | {
     "reshape": "tl.reshape({0}, {shape})", "stack": "tl.join({0}, {1})", "unstack": "tl.split({0})",
     "shift_right_arithmetic": "({0}.to(tl.int{bits}) >> {1}.to(tl.int{bits})).to({dtype})",
     "shift_right_logical": "({0}.to(tl.uint{bits}) >> {1}.to(tl.uint{bits})).to({dtype})",
-    "square": "{0} * {0}", "stop_gradient": "{0}",
+    "square": "{0} * {0}", "stop_gradient": "{0}", "transpose": "tl.permute({0}, {permutation})",
 }  # fmt: skip
 # Parameters that are printed, or that the result's type implies. Any other has to be off.
 _UNDERSTOOD = {"axes", "axis", "broadcast_dimensions", "dimension", "y", "out_sharding", "sharding"}
-_UNDERSTOOD |= {"dtype", "new_dtype", "new_sizes", "shape", "weak_type"}
+_UNDERSTOOD |= {"dtype", "new_dtype", "new_sizes", "permutation", "shape", "weak_type"}
 
 
 def _code(template: str, *operands: Any, type_: Any = None) -> Any:
@@ -90,17 +90,26 @@ class _TracedMachine:
         )
         return _code(call, *operands, type_=(operands[0].shape, operands[0].dtype))
 
+    def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+        call = f"tl.dot({{0}}, {{1}}, {{2}}, input_precision='{'ieee' if exact else 'tf32'}')"
+        return _code(call, a, b, total, type_=(total.shape, total.dtype))
 
-def triton_source(kernel: Kernel, operands: Types) -> str:
-    """A function called `kernel.name`, of pointers to the operands and then the results."""
+
+def triton_source(kernel: Kernel, operands: Types, one_pointer: bool = False) -> str:
+    """A function called `kernel.name`, of pointers to the operands and then the results.
+
+    With `one_pointer`, the first operand's serves for the first result too.
+    """
     arrays = {**operands, **kernel.results}
     # Under a user's mesh, jnp would reshard one program's values to it.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         traced = jax.make_jaxpr(lambda: kernel.body(_TracedMachine(arrays)))()
     printer = _Printer()
+    pointers = [f"{name}_ptr" for name in arrays]
+    if one_pointer:
+        printer.emit(pointers[0], 1, [pointers.pop(len(operands))])
     printer.block(traced, [], indent=1)
-    pointers = ", ".join(f"{name}_ptr" for name in arrays)
-    return "\n".join([f"def {kernel.name}({pointers}):", *printer.lines, ""])
+    return "\n".join([f"def {kernel.name}({', '.join(pointers)}):", *printer.lines, ""])
 
 
 def _require(printable: Any, primitive: str, what: str) -> None:
@@ -171,6 +180,21 @@ def _expression(eqn: Any, operands: list[str]) -> str:
     return template.format(*operands, **fields)
 
 
+def _counts_up(loop: Any) -> bool:
+    """Whether a `while` is a `fori_loop`, which carries its counter and its end first."""
+    test, body = loop.params["cond_jaxpr"].jaxpr, loop.params["body_jaxpr"].jaxpr
+    carried = body.invars[loop.params["body_nconsts"] :]
+    if [eqn.primitive.name for eqn in (*test.eqns, *body.eqns[:1])] != ["lt", "add"]:
+        return False
+    (compared,), (counter, step) = test.eqns, body.eqns[0].invars
+    return (
+        not loop.params["cond_nconsts"]
+        and (compared.invars, compared.outvars) == (test.invars[:2], test.outvars)
+        and (counter, getattr(step, "val", None)) == (carried[0], 1)
+        and body.outvars[:2] == [*body.eqns[0].outvars, carried[1]]
+    )
+
+
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -233,6 +257,15 @@ class _Printer:
         """Its operands are the condition's constants, the body's, and the carried values."""
         test, body, goes_on = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], next(self._names)
         first, last = eqn.params["cond_nconsts"], len(operands) - len(carried)
+
+        if _counts_up(eqn):  # Triton pipelines the loads of a `for` alone.
+            counter, end = carried[:2]
+            self.emit(", ".join(operands[last:]), indent, carried)
+            step = next(self._names)
+            self.emit(f"for {step} in range({counter}, {end}):", indent)
+            updated = self.block(body, [*operands[first:last], step, *carried[1:]], indent + 1)
+            self.emit(", ".join(updated), indent + 1, carried)
+            return carried
 
         def carry(values: list[str], indent: int) -> None:
             self.emit(", ".join(values), indent, carried)

@@ -1,0 +1,1 @@
+"""Kernels around a matrix product, and those that move the rows between such products."""

@@ -1,0 +1,151 @@
+"""The language that matrix kernels are written in: lanes, blocks of arrays, and products."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused._kernels.call import Arrays, Call, Types
+from jaxfused._kernels.matrix_ops.blocks import Blocks
+from jaxfused._kernels.tiles.layout import divide
+from jaxfused._kernels.tiles.machine import Arithmetic, Kernel, Launch, Machine, Mask, both, loop
+from jaxfused._kernels.tiles.tiling import ceil_div
+
+
+class Lanes(NamedTuple):
+    """Positions along one axis of a matrix, and which of them exist."""
+
+    at: jax.Array
+    exist: Mask = None
+
+
+def lanes(first: Any, count: int, end: Any = None) -> Lanes:
+    """`count` positions from `first`, which is a multiple of `count` if `end` is a number."""
+    at = first + lax.iota(jnp.int32, count)
+    fits = end is None or (isinstance(end, int) and end % count == 0)
+    return Lanes(at, None if fits else at < end)
+
+
+def clamped(rows: Lanes, last: Any) -> Lanes:
+    """Rows to read for a result that is masked anyway. Repeating the last one spares a mask."""
+    return rows if rows.exist is None else Lanes(jnp.minimum(rows.at, last))
+
+
+class Program(Arithmetic):
+    """One program of a launch. Its arrays are matrices, or stacks of them."""
+
+    def __init__(self, machine: Machine, call: Call, arrays: Types, blocks: Blocks) -> None:
+        super().__init__(machine, call)
+        self.arrays, self.blocks, self.number = arrays, blocks, machine.program()
+
+    def offset(self, number: Any) -> jax.Array:
+        """`number`, in a type that holds any offset."""
+        return jnp.asarray(number, jnp.int64 if self.call.needs_64_bit_offsets else jnp.int32)
+
+    def has(self, name: str) -> bool:
+        return name in self.arrays
+
+    def place(self, rows: int, columns: int, number: Any = None) -> tuple[Any, Any]:
+        """This program's block among `rows` by `columns` of them.
+
+        Programs go down a band of rows before they go across, so that those which run together
+        find both of their factors in the L2 cache.
+        """
+        height = min(self.blocks.band, rows)
+        band, within = divide(self.number if number is None else number, height * columns)
+        if rows % height:
+            own = jnp.minimum(rows - band * height, height)
+            return band * height + lax.rem(within, own), lax.div(within, own)
+        column, row = divide(within, height)
+        return band * height + row, column
+
+    def read(self, name: str, at: Any, exist: Mask = None, fill: Any = 0) -> jax.Array:
+        """Elements of a vector."""
+        return self.machine.load(name, self.offset(at), exist, fill)
+
+    def write(self, name: str, at: Any, exist: Mask, values: jax.Array) -> None:
+        self.machine.store(name, self.offset(at), values, exist)
+
+    def _locate(self, name: str, rows: Lanes, columns: Lanes, matrix: Any) -> tuple[Any, Mask]:
+        height, width = self.arrays[name].shape[-2:]
+        starts = (self.offset(matrix) * height + rows.at) * width
+        down = None if rows.exist is None else rows.exist[:, None]
+        across = None if columns.exist is None else columns.exist[None, :]
+        return starts[:, None] + columns.at[None, :], both(down, across)
+
+    def load(
+        self, name: str, rows: Lanes, columns: Lanes, matrix: Any = 0, transposed: bool = False
+    ) -> jax.Array:
+        """A block of an array or of its transpose, with 0 where a row or column does not exist."""
+        if transposed:
+            return self.load(name, columns, rows, matrix).T
+        return self.machine.load(name, *self._locate(name, rows, columns, matrix), 0)
+
+    def store(self, name: str, rows: Lanes, columns: Lanes, values: Any, matrix: Any = 0) -> None:
+        offsets, mask = self._locate(name, rows, columns, matrix)
+        self.machine.store(name, offsets, values, mask)
+
+    def zeros(self) -> jax.Array:
+        return jnp.zeros((self.blocks.rows, self.blocks.columns), jnp.float32)
+
+    def products(
+        self,
+        factors: Callable[[Lanes], Sequence[jax.Array]],
+        first: Any,
+        end: Any,
+        *totals: jax.Array,
+    ) -> Sequence[jax.Array]:
+        """Add to each total a product over the inner positions from `first` to `end`.
+
+        `factors` loads, at some of those positions, the one left factor and then the right ones.
+        """
+        depth, exact = self.blocks.depth, self.call.options["precision"] == lax.Precision.HIGHEST
+
+        def step(number: Any, totals: Any) -> Any:
+            left, *rights = factors(lanes(first + number * depth, depth, end))
+            pairs = zip(rights, totals, strict=True)
+            return tuple(self.machine.dot(left, right, total, exact) for right, total in pairs)
+
+        length = end - first
+        steps = (
+            ceil_div(length, depth) if isinstance(length, int) else (length + depth - 1) // depth
+        )
+        return loop(steps, step, totals)
+
+
+def when(condition: jax.Array, work: Callable[[], None]) -> None:
+    lax.cond(condition, work, lambda: None)
+
+
+def start(
+    launch: Launch,
+    call: Call,
+    body: Callable[[Program], None],
+    programs: int,
+    blocks: Blocks,
+    operands: Arrays,
+    results: Types,
+    in_place: bool = False,
+) -> Arrays:
+    """Run `body` in each of the `programs`. Operands and results keep their shapes."""
+    arrays = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in operands.items()}
+    program = functools.partial(Program, call=call, arrays={**arrays, **results}, blocks=blocks)
+    name = f"jaxfused_{call.op}_{getattr(body, 'func', body).__name__.strip('_')}"
+    kernel = Kernel(
+        name, lambda m: body(program(m)), programs, blocks.warps, results, blocks.stages, in_place
+    )
+    flat = launch(kernel, {name: array.reshape(-1) for name, array in operands.items()})
+    return {name: flat[name].reshape(type_.shape) for name, type_ in results.items()}
+
+
+def declines(call: Call) -> str | None:
+    if not jnp.issubdtype(call.main.dtype, jnp.floating):
+        return f"the rows are {call.main.dtype}; the kernels take float32, bfloat16 and float16"
+    return None
+
+
+def shaped(call: Call, operands: Arrays) -> Arrays:
+    return {name: operands[name].reshape(type_.shape) for name, type_ in call.operands.items()}

@@ -1,0 +1,1 @@
+"""What follows a router: rows sorted by expert, their products, and the whole layer."""

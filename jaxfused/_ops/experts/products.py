@@ -1,0 +1,104 @@
+"""The steps that multiply groups of rows. `_kernels/matrix_ops/grouped.py` names their operands.
+
+The references loop over tiles of rows, so their time and memory grow with the rows, and not with
+the rows times the groups.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused._dispatch.matrix_op import Step
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.matrix_ops import grouped as kernels
+from jaxfused._kernels.matrix_ops import groups
+from jaxfused._kernels.tiles.tiling import clamp, next_power_of_two
+from jaxfused._ops.rows import product, take_rows
+
+_LOWEST_TILE, _HIGHEST_TILE = 8, 512
+
+
+def _tiles(edges: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+    """Each tile's rows, with -1 for those that it lacks, and its group."""
+    count, height = edges.shape[0] - 1, _HIGHEST_TILE
+    if isinstance(rows, int) and isinstance(count, int):
+        height = clamp(next_power_of_two(rows // (4 * count)), _LOWEST_TILE, _HIGHEST_TILE)
+    first, end, group = groups.schedule(edges, rows, height)
+    own = first[:, None] + jnp.arange(height, dtype=jnp.int32)
+    return jnp.where(own < end[:, None], own, -1), group
+
+
+def grouped(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    edges: jax.Array,
+    matrices: Any,
+    precision: lax.Precision,
+    transposed: bool = False,
+) -> jax.Array:
+    """Each group's rows times its matrix, in at least float32. Other rows are 0."""
+    rows, width = lhs.shape[0], rhs.shape[1 if transposed else 2]
+    out = jnp.zeros_like(lhs, product(lhs[:0], lhs[:0].T, precision).dtype, (rows, width))
+    if lhs.size == 0 or rhs.size == 0:
+        return out
+    at, matrix = _tiles(edges, rows)
+    if matrices is not None:
+        matrix = matrices[matrix]
+        at = jnp.where(((matrix >= 0) & (matrix < rhs.shape[0]))[:, None], at, -1)
+
+    @jax.checkpoint
+    def of_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+        own = lax.dynamic_index_in_dim(rhs, tile[1], keepdims=False)
+        return product(take_rows(lhs, tile[0]), own.T if transposed else own, precision)
+
+    return out.at[at].set(lax.map(of_tile, (at, matrix)), mode="drop", wrap_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class Product(Step):
+    precision: lax.Precision
+    dtype: Any
+    transposed: bool = False
+    clears: bool = False  # Whether rows without a matrix become 0. Otherwise nothing reads them.
+
+    kernels = kernels.PRODUCT
+
+    def reference(self, edges: jax.Array, matrices: Any = None, **factors: jax.Array) -> Arrays:
+        terms = [
+            grouped(factors[lhs], factors[rhs], edges, matrices, self.precision, self.transposed)
+            for lhs, rhs in (("lhs", "rhs"), ("lhs2", "rhs2"))
+            if lhs in factors
+        ]
+        return {"out": sum(terms[1:], terms[0]).astype(self.dtype)}
+
+
+@dataclass(frozen=True)
+class Outer(Step):
+    """Each group's `lhs.T @ rhs`: the gradient of its matrix."""
+
+    precision: lax.Precision
+    dtype: Any
+    gathered: str | None = None  # The factor that has a row a token.
+    k: Any = 1
+
+    kernels = kernels.OUTER
+
+    def reference(self, edges: jax.Array, order: Any = None, **factors: jax.Array) -> Arrays:
+        lhs, rhs = factors["lhs"], factors["rhs"]
+        shape = edges.shape[0] - 1, lhs.shape[1], rhs.shape[1]
+        out = jnp.zeros_like(rhs, product(lhs[:0], lhs[:0].T, self.precision).dtype, shape)
+
+        @jax.checkpoint
+        def add(out: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            at = dict.fromkeys(factors, tile[0])
+            if self.gathered:
+                at[self.gathered] = jnp.where(tile[0] < 0, -1, order[tile[0]] // self.k)
+            term = product(take_rows(lhs, at["lhs"]).T, take_rows(rhs, at["rhs"]), self.precision)
+            return out.at[tile[1]].add(term), None
+
+        if lhs.size != 0 and rhs.size != 0 and out.size != 0:
+            out, _ = lax.scan(add, out, _tiles(edges, (lhs if order is None else order).shape[0]))
+        return {"out": out.astype(self.dtype)}
