@@ -88,7 +88,7 @@ class Case:
     Attributes:
         options: The op's static keywords.
         extras: Its optional array keywords. A size of -1 is the main operand's on that axis.
-        peers: Whether PyTorch, Liger and tokamax run it too.
+        peers: Whether the other libraries that have the op run it too.
         triton: Whether the `triton` back end runs it too.
         cold: Whether it is compiled first and by itself, to time the compiler.
     """

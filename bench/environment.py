@@ -19,6 +19,7 @@ PACKAGES = (
     "torch",
     "liger-kernel",
     "cut-cross-entropy",
+    "flashinfer-python",
 )
 
 

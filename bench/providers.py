@@ -36,8 +36,9 @@ PROVIDERS = {
     "liger": Provider(
         "torch", "liger_kernel", lambda case: _as_peer("liger")(case) and not case.extras
     ),
+    "flashinfer": Provider("torch", "flashinfer", _as_peer("flashinfer")),
 }
-PEERS = ("tokamax", "torch", "torch.compile", "liger")
+PEERS = ("tokamax", "torch", "torch.compile", "liger", "flashinfer")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Compile, check and time PyTorch and Liger, inside a worker process."""
+"""Compile, check and time PyTorch and the libraries on it, inside a worker process."""
 
 import math
 import statistics
@@ -37,14 +37,18 @@ def _draw(operand: Operand, seed: int, widen: bool) -> torch.Tensor:
     return tensor.float() if widen else tensor
 
 
+def _operands(job: Job, widen: bool) -> dict[str, torch.Tensor]:
+    train = job.direction == "train"
+    return {
+        name: _draw(operand, seed, widen).requires_grad_(train and operand.differentiated)
+        for seed, (name, operand) in enumerate(job.case.operands.items())
+    }
+
+
 def _bind(job: Job, function: Callable[..., Tensors], widen: bool = False) -> Callable[[], Tensors]:
     """A call on fresh inputs that returns the outputs and then any gradients."""
-    case, train = job.case, job.direction == "train"
-    operands = {
-        name: _draw(operand, seed, widen).requires_grad_(train and operand.differentiated)
-        for seed, (name, operand) in enumerate(case.operands.items())
-    }
-    if not train:
+    case, operands = job.case, _operands(job, widen)
+    if job.direction != "train":
         return lambda: function(**operands, **case.options)
     leaves = [tensor for tensor in operands.values() if tensor.requires_grad]
     cotangents = [_draw(x, seed, widen) for seed, x in enumerate(case.cotangents, len(operands))]
@@ -85,6 +89,9 @@ def kernel_times(run: Callable[[], Any]) -> list[float]:
 
 
 def _check(job: Job, actual: Tensors) -> Result:
+    if job.case.op.implausible:
+        operands = {name: a.cpu() for name, a in _operands(job, widen=True).items()}
+        return checking.of_draws(job.case, operands, (a.cpu() for a in actual))
     expected = _bind(job, job.case.op.expressions["torch"], widen=True)()
     with torch.no_grad():
         comparisons = [

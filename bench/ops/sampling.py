@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.case import Case, Operand, Target
 from bench.lazy import jax, jnp
-from bench.ops.record import Op, passes
+from bench.ops.record import Op, Tensor, passes
 
 # Of the normal logits. At 151,936 classes a nucleus of 0.9 holds some tens of tokens, or 90,000.
 _DEVIATIONS = {"peaked": 5.0, "flat": 1.0}
@@ -49,6 +49,17 @@ def _by_sorting(
     return jax.random.categorical(key, jnp.where(x >= least, logits, -jnp.inf))
 
 
+def _flashinfer(
+    x: Tensor, key: Tensor, temperature: float = 1.0, top_p: float | None = None
+) -> tuple[Tensor]:
+    from flashinfer import sampling
+
+    probabilities = sampling.softmax(x, temperature)
+    if top_p is None:
+        return (sampling.sampling_from_probs(probabilities),)
+    return (sampling.top_p_sampling_from_probs(probabilities, top_p),)
+
+
 def _key_first(function: Callable[..., Any], x: Any, key: Any, **options: Any) -> Any:
     return function(key, x, **options)
 
@@ -82,9 +93,9 @@ def _operands(case: Case) -> dict[str, Operand]:
 
 def _cases(op: Op) -> Iterator[Case]:
     kinds: dict[str, dict[str, Any]] = {
-        "top-p": dict(options=dict(top_p=0.9)),
+        "top-p": dict(options=dict(top_p=0.9), peers=True),
         "all traced": dict(extras=_TRACED),
-        "temperature": dict(options=dict(temperature=0.7)),
+        "temperature": dict(options=dict(temperature=0.7), peers=True),
     }
     for kind, shape, dtype, spreads, factor in (
         ("top-p", (64, 151936), "bfloat16", _DEVIATIONS, 20),
@@ -109,12 +120,13 @@ def _cases(op: Op) -> Iterator[Case]:
 
 SAMPLE = Op(
     "sample",
-    expressions=dict(xla=_by_sorting),
+    expressions=dict(xla=_by_sorting, flashinfer=_flashinfer),
     cases=_cases,
     floor_bytes=passes(x=(1, 0)),
     note=(
         "1 pass. XLA sorts for top-p, which is 0.9, and runs `jax.random.categorical` for a "
-        "temperature alone. Peaked and flat logits are normal, with deviations of 5 and 1."
+        "temperature alone. Peaked and flat logits are normal, with deviations of 5 and 1. "
+        "FlashInfer's time includes its softmax; it has no one call for all four options."
     ),
     call=_key_first,
     operands=_operands,
