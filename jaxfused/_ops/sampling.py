@@ -47,7 +47,8 @@ def sample(
     NaN as a temperature of 0 or as an option that is off.
 
     Args:
-        key: One key, typed or raw, for all the rows.
+        key: One key, typed or raw, for all the rows. Inside a `shard_map` that splits the rows,
+            give each part its own with `jax.random.fold_in`.
         logits: Scores, with the classes along the last axis.
         temperature: Divides the logits. At 0 the token is the first largest logit.
         top_k: Keeps the logits that are at least the k-th largest. 0 keeps all.
@@ -85,10 +86,12 @@ def sample(
 
 def _words(key: Any) -> jax.Array:
     """Two uint32s from a key. A kernel hashes them, which spares XLA a launch for random bits."""
-    key, how = checks.array("key", key), "Pass a key from jax.random.key, and then the logits."
+    key, how = checks.unwrapped(key), "Pass a key from jax.random.key, and then the logits."
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key has type {type(key).__name__}. {how}")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         try:
-            key = jax.random.wrap_key_data(key)
+            key = jax.random.wrap_key_data(jnp.asarray(key))
         except TypeError as error:
             raise TypeError(f"key is {key.dtype}{list(key.shape)}. {how}") from error
     if key.ndim:
@@ -139,7 +142,8 @@ class Sample(RowOp):
             floor = jnp.maximum(floor, _floor(x, masses, nucleus, peak, keyed))
         greedy = options.is_greedy(peak)
         masses = jnp.where(greedy, x == peak, jnp.where(x > floor, masses, 0))
-        shares = rules.uniforms((key[..., :1], key[..., 1:]), row, 0)
+        # XLA would move a broadcast through the hash a step at a time, and log an error at 50.
+        shares = rules.uniforms((key[..., :1], key[..., 1:]), lax.optimization_barrier(row), 0)
         token = _draw(masses, *(jnp.where(greedy, 0, share) for share in shares))
         valid = (peak > -jnp.inf) & ~jnp.isnan(x).any(-1, keepdims=True)
         return {"token": jnp.where(valid, token, -1)}
@@ -151,9 +155,8 @@ def _floor(x: jax.Array, weights: Any, least: jax.Array, peak: jax.Array, dtype:
     def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = rules.midpoint(*ends)
         above = jnp.where(x > rules.value_of(middle, dtype), weights, 0).sum(-1, keepdims=True)
-        return jnp.where(above >= least, middle, ends[0]), jnp.where(
-            above >= least, ends[1], middle
-        )
+        reached = above >= least
+        return jnp.where(reached, middle, ends[0]), jnp.where(reached, ends[1], middle)
 
     ends = rules.keys_up_to(peak, dtype)
     return rules.value_of(lax.fori_loop(0, 8 * dtype.itemsize, halve, ends)[0], dtype)

@@ -127,3 +127,16 @@ def dispatch_plan(indices, num_experts):
     order = np.argsort(flat, kind="stable")
     group_sizes = np.bincount(flat, minlength=num_experts + 1)[:num_experts]
     return [Expected(part, np.int32) for part in (group_sizes, order, np.argsort(order))], None
+
+
+def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """Of the tokens that `sample` draws from one row."""
+    x = logits.astype(np.float64)
+    ranked = np.sort(x)[::-1]
+    masses = np.exp((ranked - ranked[0]) / temperature)
+    if 0 < top_k < len(x):
+        masses[ranked < ranked[top_k - 1]] = 0
+    above = (masses.cumsum() - masses)[np.searchsorted(-ranked, -ranked)]
+    kept = (masses > 0) & (above < top_p * masses.sum()) & (masses >= min_p) | (ranked == ranked[0])
+    masses = np.where(x >= ranked[kept].min(), np.exp((x - ranked[0]) / temperature), 0)
+    return masses / masses.sum()

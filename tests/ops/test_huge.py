@@ -8,6 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxfused
@@ -68,6 +69,16 @@ def test_offsets_in_a_full_size_boolean_mask(op, argument):
 
 def test_offsets_in_rows_that_clusters_would_take():
     check_call("softmax", None, last_rows(131_072), through=straddling_the_limit)
+
+
+def test_offsets_in_sampling(kernel):
+    def best(logits):
+        return jaxfused.sample(jax.random.key(0), logits, top_k=5, top_p=0.0, implementation=kernel)
+
+    logits = last_rows(50_257)
+    padded = jnp.pad(logits, [(ELEMENTS // 50_257 - GIVEN // 2, 0), (0, 0)])
+    tokens = np.asarray(best(padded))[-GIVEN:]
+    np.testing.assert_array_equal(logits[np.arange(GIVEN), tokens], logits.max(-1))
 
 
 def test_offsets_over_a_middle_axis(kernel):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import jaxfused
 from tests.ops.calls import cross_entropy
 from tests.ops.harness import FLOATS, check, coin_flips, integers
+from tests.ops.selection_oracles import probabilities
 from tests.support import normal
 
 # Each example is a compile, so there are few of them and a failure is not shrunk.
@@ -138,3 +139,34 @@ def test_cross_entropy(implementation, logits, data):
     )
     arguments = dict(logits=logits, labels=labels, axis=axis, **data.draw(options))
     check(cross_entropy, implementation, **arguments)
+
+
+@seeded
+@given(logits=arrays(), data=st.data())
+def test_log_probs(implementation, logits, data):
+    rows = logits.shape[:-1]
+    options = some_of(
+        temperature=st.just(0.7) | floats(rows).map(lambda noise: np.asarray(0.5 + abs(noise))),
+        ignore_index=st.just(0),
+        softcap=st.just(5.0),
+    )
+    arguments = dict(logits=logits, labels=integers(rows, 0, logits.shape[-1]))
+    check(jaxfused.log_probs, implementation, **arguments, **data.draw(options))
+
+
+@seeded
+@given(logits=arrays(), seed=seeds, data=st.data())
+def test_sample_draws_only_what_is_kept(implementation, logits, seed, data):
+    rng, rows = np.random.default_rng(seed), logits.shape[:-1]
+
+    def up_to(most, dtype="float32"):
+        return shapes_broadcasting_to(rows).map(lambda s: rng.uniform(0.01, most, s).astype(dtype))
+
+    filters = dict(top_k=up_to(20, "int32"), top_p=up_to(1), min_p=up_to(1))
+    options = data.draw(some_of(temperature=up_to(3), **filters))
+    tokens = jaxfused.sample(np.uint32([0, seed]), logits, implementation=implementation, **options)
+    assert tokens.shape == rows
+    for row, token in np.ndenumerate(tokens):
+        own = {name: np.broadcast_to(option, rows)[row] for name, option in options.items()}
+        assert token >= 0
+        assert probabilities(logits[row], **own)[token] > 0

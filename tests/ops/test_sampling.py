@@ -9,12 +9,12 @@ import pytest
 from jax import lax
 from jax.extend.random import threefry_2x32
 from jax.sharding import PartitionSpec as P
-from scipy import stats
 
 import jaxfused
 from jaxfused._kernels import interpret
 from jaxfused._kernels.row_ops import sampling_rules
 from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
+from tests.ops.selection_oracles import probabilities
 from tests.support import DEFAULT, abstract_h100, normal
 
 KEY = np.uint32([0, 7])
@@ -22,28 +22,18 @@ OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
 INF, NAN = np.inf, np.nan
 
 
-def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    x = logits.astype(np.float64)
-    ranked = np.sort(x)[::-1]
-    masses = np.exp((ranked - ranked[0]) / temperature)
-    if 0 < top_k < len(x):
-        masses[ranked < ranked[top_k - 1]] = 0
-    above = (masses.cumsum() - masses)[np.searchsorted(-ranked, -ranked)]
-    kept = (masses > 0) & (above < top_p * masses.sum()) & (masses >= min_p) | (ranked == ranked[0])
-    masses = np.where(x >= ranked[kept].min(), np.exp((x - ranked[0]) / temperature), 0)
-    return masses / masses.sum()
-
-
 def fits(tokens, expected, order=None):
     """A chi-square test, of tokens pooled along `order` into at most 16 bins."""
     order = np.argsort(expected, kind="stable") if order is None else order
     order = order[expected[order] > 0]
-    bins = np.unique((16 * (expected[order].cumsum() - expected[order])).astype(int), False, True)[
-        1
-    ]
+    before = expected[order].cumsum() - expected[order]
+    _, bins = np.unique((16 * before).astype(int), return_inverse=True)
     seen = np.bincount(bins, np.bincount(tokens, minlength=len(expected))[order])
     due = np.bincount(bins, len(tokens) * expected[order])
-    return stats.chi2.sf(((seen - due) ** 2 / due).sum(), max(len(due) - 1, 1)) > 1e-4
+    freedom = max(len(due) - 1, 1)
+    # By Wilson and Hilferty, this cube root is nearly normal. A fair sampler fails 1 time in 10^4.
+    root, variance = np.cbrt(((seen - due) ** 2 / due).sum() / freedom), 2 / (9 * freedom)
+    return root < 1 - variance + 3.72 * variance**0.5
 
 
 def assert_drawn_from(tokens, expected):
@@ -84,6 +74,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_kept_set_and_the_distribution(dtype, implementation):
     logits = normal(300, dtype, std=2)
@@ -128,6 +119,7 @@ HARD = [
 ]
 
 
+@pytest.mark.ragged
 def test_hard_rows(implementation):
     logits = np.stack([hard_row(*row) for row, _, _ in HARD])
     tokens = draws(implementation, 60, logits, [setting for _, setting, _ in HARD])
@@ -139,6 +131,7 @@ def test_hard_rows(implementation):
             assert fits(own // 70, np.array(result)), (row, setting)
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize(("width", "dtype"), [(100_000, "float32"), (50_257, "bfloat16")])
 def test_a_vocabulary_with_no_bound_on_what_is_kept(width, dtype, implementation):
     """A few rows have all their blocks live, and others so few that one load takes them."""
@@ -201,6 +194,15 @@ def test_loops_and_vmap_agree_on_raw_and_typed_keys(loop, implementation):
     assert len(np.unique(looped, axis=0)) == 3
 
 
+def test_vmap_over_an_option_shares_the_key_and_logs_nothing(capfd):
+    def fn(top_p):
+        return jaxfused.sample(KEY, normal((3, 40)), top_p=top_p, implementation="xla")
+
+    first, second = jax.jit(jax.vmap(fn))(np.float32([0.9, 0.9]))
+    np.testing.assert_array_equal(first, second)
+    assert "simplifier" not in capfd.readouterr().err
+
+
 def test_another_kind_of_key_and_a_gradient_around_the_call():
     def loss(logits, key):
         token = jaxfused.sample(key, logits, temperature=1 + logits[0] ** 2)
@@ -260,6 +262,19 @@ def test_a_lone_row_gets_the_token_that_it_gets_among_others(kernel):
     np.testing.assert_array_equal(first_tokens(logits[:1]), first_tokens(logits))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "dtype"), [(151_936, "bfloat16"), (262_144, "float32")])
+def test_many_draws_from_a_vocabulary_are_fair_and_repeat(width, dtype, kernel):
+    """Warps hand blocks to each other through memory, so a race would show only now and then."""
+    noise = normal(width)
+    logits = np.stack([noise, 5 * noise] * 3).astype(dtype)
+    settings = [*[dict(top_p=0.5)] * 2, *[dict(top_k=9000, top_p=0.7)] * 2, *SETTINGS[4:]]
+    tokens, again = (draws(kernel, 4000, logits, settings) for _ in range(2))
+    np.testing.assert_array_equal(tokens, again)
+    for own, row, setting in zip(tokens, logits, settings, strict=True):
+        assert_drawn_from(own, probabilities(row, **setting))
+
+
 @pytest.mark.parametrize("shape", [(6, 300), (6, 9000)], ids=str)
 def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
     shape, monkeypatch, tmp_path
@@ -307,7 +322,7 @@ def test_it_lowers_for_an_h100(shape, dtype, setting, backend):
     [
         (dict(key=np.uint32([KEY, KEY])), ValueError, r"key is a batch .*\(2,\).*jax.vmap"),
         (dict(key=normal((4, 8))), TypeError, r"key is float32\[4, 8\].*jax.random.key"),
-        (dict(key=0), TypeError, r"key is int32\[\].*jax.random.key"),
+        (dict(key=0), TypeError, r"key has type int\..*jax.random.key"),
         (dict(logits=1.0), ValueError, "logits has shape .*last axis"),
         (dict(temperature=-1), ValueError, "temperature is -1.0. It must be at least 0"),
         (dict(temperature=NAN), ValueError, "temperature is nan"),
