@@ -62,10 +62,12 @@ def triton(session: nox.Session, pair: tuple[str, str]) -> None:
 
 @nox.session(python=PYTHON)
 def examples(session: nox.Session) -> None:
-    """Run every example. One of them downloads a model from the Hugging Face hub."""
+    """Run every example. SmolLM's download a model from the Hugging Face hub."""
     session.install("-e", ".[examples]")
     for example in sorted(Path("examples").glob("*.py")):
         session.run("python", example)
+    for name in "generate", "perplexity", "finetune":
+        session.run("python", "-m", f"examples.smollm.{name}")
 
 
 @nox.session(python=PYTHON)

@@ -11,14 +11,16 @@ import jaxfused
 
 class Experts(NamedTuple):
     router: jax.Array  # (width, experts)
+    gate: jax.Array  # (experts, width, hidden)
     up: jax.Array  # (experts, width, hidden)
     down: jax.Array  # (experts, hidden, width)
 
 
 def init_experts(key: jax.Array, experts: int, width: int, hidden: int) -> Experts:
-    router_key, up_key, down_key = jax.random.split(key, 3)
+    router_key, gate_key, up_key, down_key = jax.random.split(key, 4)
     return Experts(
         router=jax.random.normal(router_key, (width, experts)) / width**0.5,
+        gate=jax.random.normal(gate_key, (experts, width, hidden)) / width**0.5,
         up=jax.random.normal(up_key, (experts, width, hidden)) / width**0.5,
         down=jax.random.normal(down_key, (experts, hidden, width)) / hidden**0.5,
     )
@@ -39,27 +41,6 @@ def balance_loss(logits: jax.Array, indices: jax.Array) -> jax.Array:
     return experts * jnp.sum(share * probability)
 
 
-def run_experts(
-    params: Experts,
-    x: jax.Array,
-    weights: jax.Array,
-    group_sizes: jax.Array,
-    order: jax.Array,
-    inverse_order: jax.Array,
-) -> jax.Array:
-    """Sorts the tokens by expert, runs each expert on its own, and mixes each token's results."""
-    tokens, k = weights.shape
-    hidden = jax.nn.silu(jax.lax.ragged_dot(x[order // k], params.up, group_sizes))
-    outputs = jax.lax.ragged_dot(hidden, params.down, group_sizes)
-    by_token = outputs.at[inverse_order].get(unique_indices=True).reshape(tokens, k, -1)
-    return jnp.sum(by_token * weights[:, :, None], axis=1).astype(x.dtype)
-
-
-def mix(params: Experts, x: jax.Array, weights: jax.Array, indices: jax.Array) -> jax.Array:
-    plan = jaxfused.dispatch_plan(indices, len(params.up))
-    return run_experts(params, x, weights, *plan)
-
-
 def moe_layer(
     params: Experts, x: jax.Array, k: int, token_mask: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -68,18 +49,13 @@ def moe_layer(
     Rows where `token_mask` is false give 0. Under an Explicit mesh, shard the rows of `x` and
     replicate `params`.
     """
-
-    def without_padding(rows: jax.Array) -> jax.Array:
-        return rows if token_mask is None else jnp.where(token_mask[:, None], rows, 0)
-
-    # Padding may hold NaN, and so may the rows of `ragged_dot` that belong to no expert.
-    x = without_padding(x)
+    if token_mask is not None:
+        # Padding may hold NaN, which would reach the router's gradient.
+        x = jnp.where(token_mask[:, None], x, 0)
     logits = jnp.dot(x, params.router, preferred_element_type=jnp.float32)
     weights, indices = jaxfused.top_k_routing(logits, k, token_mask=token_mask)
-    rows = jax.typeof(x).sharding
-    # Each device sorts its own tokens, so none of them moves.
-    local_mix = jax.shard_map(mix, out_specs=rows.spec) if rows.mesh.explicit_axes else mix
-    return without_padding(local_mix(params, x, weights, indices)), balance_loss(logits, indices)
+    mixed = jaxfused.mixture_of_experts(x, weights, indices, params.gate, params.up, params.down)
+    return mixed, balance_loss(logits, indices)
 
 
 def train(steps: int = 200) -> list[tuple[float, float]]:

@@ -12,7 +12,8 @@ from tests.dispatch.meshes import AUTO, EXPLICIT, collectives, cpu_mesh
 from tests.layers.parity import assert_same_trees
 from tests.support import assert_close, normal
 
-PARAMS = moe.Experts(*(normal(s, std=0.3) for s in [(8, 4), (4, 8, 6), (4, 6, 8)]))
+SHAPES = (8, 4), (4, 8, 6), (4, 8, 6), (4, 6, 8)
+PARAMS = moe.Experts(*(normal(shape, std=0.3, seed=seed) for seed, shape in enumerate(SHAPES, 3)))
 X, COTANGENT = normal((16, 8), seed=1), normal((16, 8), seed=2)
 REAL = np.arange(16) % 3 > 0
 
