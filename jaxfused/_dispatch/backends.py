@@ -72,7 +72,7 @@ def lower_fastest(call: Call, lower: Callable[[str], Any]) -> tuple[str, str, An
     if reason := call.kernels.discourages(call):
         return "xla", reason, None
     faults: list[str] = []
-    for name, backend in BACKENDS.items():
+    for name, backend in sorted(BACKENDS.items(), key=lambda b: b[0] != call.kernels.prefers):
         if backend.needs_gpu and not (backend.declines(call) or backend.discourages(call)):
             try:
                 return name, "; ".join(faults) or FASTEST, lower(name)

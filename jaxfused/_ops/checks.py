@@ -1,6 +1,5 @@
 """Checks on a user's arguments. Each error names the argument, what arrived and the fix."""
 
-import functools
 import math
 import numbers
 import operator
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.row import Row
 
 Axis = int | Sequence[int] | None
@@ -234,7 +234,8 @@ def precision(value: Any = None) -> lax.Precision:
 def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> Any:
     """In which dtype they are multiplied. Wider weights are a master copy, and are rounded."""
     narrow = (weight.dtype for weight in weights if weight.dtype.itemsize <= tokens.dtype.itemsize)
-    return functools.reduce(jnp.promote_types, narrow, tokens.dtype)
+    with standard_promotion():
+        return jnp.result_type(tokens.dtype, *narrow)
 
 
 def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:

@@ -36,12 +36,17 @@ def _saved_sum_jvp(row: Row, primals: Any, tangents: Any) -> Any:
     return saved_sum(row, *primals), row.sum(tangents[1])
 
 
+def accumulator(factors: Any) -> Any:
+    """The dtype in which products are added up."""
+    if factors.itemsize >= 4:
+        return factors
+    return jnp.dtype("float32" if jnp.issubdtype(factors, jnp.floating) else "int32")
+
+
 def product(a: jax.Array, b: jax.Array, precision: lax.Precision, dtype: Any = None) -> jax.Array:
-    """`a @ b`, added up in at least 32 bits. So is the result, unless it is given a `dtype`."""
-    wide = (
-        jnp.dtype(f"{'i' if a.dtype.kind in 'biu' else 'f'}4") if a.dtype.itemsize < 4 else a.dtype
-    )
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype or wide)
+    """`a @ b`, in the `accumulator` unless it is given a `dtype`."""
+    dtype = accumulator(a.dtype) if dtype is None else dtype
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
 
 
 def take_rows(x: jax.Array, rows: jax.Array) -> jax.Array:

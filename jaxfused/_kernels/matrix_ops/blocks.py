@@ -19,27 +19,30 @@ class Blocks:
     warps: int = 4
     stages: int = 1
     band: int = 16  # Blocks of rows that take their columns together.
+    strip: int = 64  # Columns that a long epilogue takes at once.
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """Of a group's tiles. Its last one is as often as not half empty."""
+        return (self.rows // 2, self.rows) if self.rows == _MOST_ROWS else (self.rows,)
 
 
 def for_product(
-    call: Call, groups: int, rows: int, columns: int, depth: int, totals: int = 1, held: int = 1
+    call: Call, groups: int, rows: int, columns: int, depth: int, totals: int = 1
 ) -> Blocks:
-    """For `groups` products of about these sizes.
-
-    A program adds up `totals` blocks, and ends with `held` times as many values in registers.
-    """
+    """For `groups` products of about these sizes, of which a program adds up `totals` blocks."""
     card, item = call.card, call.main.dtype.itemsize
     height = clamp(next_power_of_two(rows + rows // 4), _LEAST, _MOST_ROWS)
     streams = height <= _STREAMING_ROWS
-    # 128 by 256 totals take half of the registers, and three steps of them 144 KB.
+    # Smaller blocks wait for the L2 cache: 128 by 128 is a quarter slower than 128 by 256. Those
+    # take half of the registers, and three steps of them 144 KB.
     roomy = item == 2 and card.shared_bytes > 3 * (128 + 256) * _SWIZZLED_BYTES
-    widest = (256 if roomy and not streams else 128) // (totals * held)
+    widest = (256 if roomy else 128) // (2 if streams and roomy else totals)
     width = clamp(next_power_of_two(columns), _LEAST, widest)
-    while width > 64 and groups * ceil_div(rows, height) * ceil_div(columns, width) < (
-        card.multiprocessors * (4 if streams else 1)
-    ):
+    down = groups * ceil_div(rows, height)
+    while not streams and width > 64 and down * ceil_div(columns, width) < card.multiprocessors:
         width //= 2
-    step = clamp(next_power_of_two(depth), _LEAST, _SWIZZLED_BYTES * (1 + streams) // item)
+    step = clamp(next_power_of_two(depth), _LEAST, _SWIZZLED_BYTES // item)
     stage_bytes = (height + width * totals) * step * item
-    warps = 8 if height * width * totals * held > 128 * 128 else 4
+    warps = 8 if height * width * totals > 128 * 64 else 4
     return Blocks(height, width, step, warps, clamp(card.shared_bytes // stage_bytes, 2, 4))

@@ -1,31 +1,32 @@
 """Products of groups of rows, each group with a matrix of its own.
 
 Group `g` has the rows from `edges[g]` to `edges[g + 1]`, and matrix `matrices[g]`, or `g` without
-that operand. With an `order`, row `r` is the pair `order[r]` of a token and one of its `k` slots,
-and an operand that has a row a token is gathered as it is loaded.
+that operand. With `tokens`, row `r` of `lhs` is gathered from its row `tokens[r]`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxfused._kernels.call import Arrays, Call, Declaration
+from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.matrix_ops import blocks, groups
 from jaxfused._kernels.matrix_ops.program import (
     Lanes,
     Program,
     clamped,
-    declines,
     lanes,
+    multiplying,
     shaped,
     start,
     when,
 )
 from jaxfused._kernels.tiles.layout import divide
-from jaxfused._kernels.tiles.machine import Launch
+from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.tiling import ceil_div
 
 
@@ -37,10 +38,6 @@ class Tile(NamedTuple):
     columns: Lanes
     column_block: Any
     matrix: jax.Array
-
-
-def token_of(program: Program, pairs: jax.Array) -> jax.Array:
-    return divide(pairs, program.call.options["k"])[0]
 
 
 def over_tiles(
@@ -65,22 +62,31 @@ def over_tiles(
         number, column = program.place(tiles, across)
         first, end, group = (program.read(name, number) for name in plan._fields)
         matrix = program.read("matrices", group) if program.has("matrices") else group
-        own, columns = lanes(first, cut.rows, end), lanes(column * cut.columns, cut.columns, width)
-        tile = Tile(own, clamped(own, end - 1), columns, column, matrix)
+        columns = lanes(column * cut.columns, cut.columns, width)
         has_matrix = (matrix >= 0) & (matrix < matrices)
-        when((first < end) & has_matrix, lambda: body(program, tile))
+        program.unknown_zero = first >> 31
+
+        def multiply(height: int) -> None:
+            own = lanes(first, height, end)
+            body(program, Tile(own, clamped(own, end - 1), columns, column, matrix))
+
+        least: Any = 0
+        for height in cut.heights:
+            fits = (end - first > least) & (end - first <= height)
+            when(fits & has_matrix, functools.partial(multiply, height))
+            least = height
         if call.options.get("clears"):
-            clear = functools.partial(program.store, "out", own, columns, program.zeros())
+            own = lanes(first, cut.rows, end)
+            clear = functools.partial(program.store, "out", own, columns, program.zeros(own))
             when((first < end) & ~has_matrix, clear)
 
-    return start(
-        launch, call, each, tiles * across, cut, operands | plan._asdict(), results(across)
-    )
+    arrays = operands | plan._asdict()
+    return start(launch, call, each, tiles * across, cut, arrays, results(across))
 
 
 def _product(program: Program, tile: Tile) -> None:
     """`lhs @ rhs`, plus `lhs2 @ rhs2` where there are such."""
-    transposed, total = program.call.options["transposed"], program.zeros()
+    transposed, total = program.call.options["transposed"], program.zeros(tile.rows)
 
     def factors(left: str, right: str, inner: Lanes) -> list[jax.Array]:
         return [
@@ -90,8 +96,8 @@ def _product(program: Program, tile: Tile) -> None:
 
     for left, right in ("lhs", "rhs"), ("lhs2", "rhs2"):
         if program.has(left):
-            depth = program.arrays[left].shape[1]
-            [total] = program.products(functools.partial(factors, left, right), 0, depth, total)
+            length = program.arrays[left].shape[1]
+            [total] = program.products(functools.partial(factors, left, right), length, total)
     program.store("out", tile.rows, tile.columns, total)
 
 
@@ -102,37 +108,50 @@ def _run_product(call: Call, operands: Arrays, launch: Launch) -> Arrays:
 
 def _outer(program: Program) -> None:
     """A block of one group's `lhs.T @ rhs`. The loop runs over the group's rows."""
-    cut, (_, height, width) = program.blocks, program.arrays["out"].shape
+    cut, height, width = program.blocks, *(program.arrays[n].shape[1] for n in ("lhs", "rhs"))
     down, across = ceil_div(height, cut.rows), ceil_div(width, cut.columns)
     turn, number = divide(program.number, down * across)
     row, column = program.place(down, across, number)
-    group = program.read("turns", turn)
-    first, end = program.read("edges", group), program.read("edges", group + 1)
+    first, end, group = (program.read(name, turn) for name in groups.Schedule._fields)
     rows = lanes(row * cut.rows, cut.rows, height)
     columns = lanes(column * cut.columns, cut.columns, width)
 
-    def factors(inner: Lanes) -> list[jax.Array]:
-        sources = dict.fromkeys(("lhs", "rhs"), inner)
-        if gathered := program.call.options["gathered"]:
-            sources[gathered] = Lanes(token_of(program, program.read("order", *inner)), inner.exist)
-        return [
-            program.load("lhs", rows, sources["lhs"], transposed=True),
-            program.load("rhs", sources["rhs"], columns),
-        ]
+    def inner(step: Any) -> Lanes:
+        return lanes(first + step * cut.depth, cut.depth, end)
 
-    [total] = program.products(factors, first, end, program.zeros())
-    program.store("out", rows, columns, total, group)
+    def tokens(step: Any) -> jax.Array | None:
+        return program.read("tokens", *inner(step)) if program.has("tokens") else None
+
+    # Tokens are read a step ahead. Triton would spend half of its stages on waiting for them.
+    def add(step: Any, state: Any) -> Any:
+        (own, totals), ahead, at = state, tokens(step + 1), inner(step)
+        lhs = program.load(
+            "lhs", rows, at if own is None else Lanes(own, at.exist), transposed=True
+        )
+        return ahead, program.added(totals, lhs, program.load("rhs", at, columns))
+
+    steps, _ = divide(end - first + (cut.depth - 1), cut.depth)
+    _, [total] = loop(steps, add, (tokens(0), (program.zeros(rows),)))
+    if program.call.options["transposed"]:
+        program.store("out", columns, rows, total.T, group)
+    else:
+        program.store("out", rows, columns, total, group)
 
 
 def _run_outer(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    operands, (count, height, width) = shaped(call, operands), call.results["out"].shape
-    rows = call.operands.get("order", call.main).shape[0]
+    operands = shaped(call, operands)
+    edges, (rows, width), height = operands.pop("edges"), operands["rhs"].shape, call.main.shape[1]
+    count = edges.size - 1
     cut = blocks.for_product(call, count, height, width, ceil_div(rows, count))
+    if "tokens" in operands:  # Each stage waits for its tokens before the loop can start.
+        cut = dataclasses.replace(cut, stages=min(cut.stages, 3))
     # The largest groups go first, or the card would idle while the last programs worked on one.
-    turns = jnp.argsort(-jnp.diff(operands["edges"])).astype(jnp.int32)
+    fields = edges[:-1], edges[1:], jnp.arange(count, dtype=jnp.int32)
+    _, *turns = lax.sort((edges[:-1] - edges[1:], *fields), num_keys=1)
+    operands |= groups.Schedule(*turns)._asdict()
     programs = count * ceil_div(height, cut.rows) * ceil_div(width, cut.columns)
-    return start(launch, call, _outer, programs, cut, operands | {"turns": turns}, call.results)
+    return start(launch, call, _outer, programs, cut, operands, call.results)
 
 
-PRODUCT = Declaration(_run_product, declines)
-OUTER = Declaration(_run_outer, declines)
+PRODUCT = multiplying(_run_product)
+OUTER = multiplying(_run_outer)

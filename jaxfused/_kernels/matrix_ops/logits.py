@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays, Call, Declaration
+from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.language import LOWEST
 from jaxfused._kernels.matrix_ops import blocks
 from jaxfused._kernels.matrix_ops.blocks import Blocks
@@ -24,6 +24,7 @@ from jaxfused._kernels.matrix_ops.program import (
     Program,
     clamped,
     lanes,
+    multiplying,
     shaped,
     start,
     when,
@@ -68,7 +69,7 @@ def _logits(program: Program, across: int) -> _Logits:
         kernel = program.load("kernel", inner, columns, transposed=options["transposed"])
         return [program.load("x", clamped(rows, tokens - 1), inner), kernel]
 
-    [values] = program.products(factors, 0, features, program.zeros())
+    [values] = program.products(factors, features, program.zeros(rows))
     if program.has("bias"):
         values += widen(program.read("bias", *columns))[None, :]
     values, slopes = capped(program, values, options["softcap"])
@@ -94,8 +95,8 @@ def _guess(program: Program) -> None:
     logits.store_per_row(program, "peak", _peaks(logits))
 
 
-def _statistics(across: int, program: Program) -> None:
-    logits = _logits(program, across)
+def _statistics(program: Program) -> None:
+    logits = _logits(program, _cut(program.call)[2])
     peaks = _peaks(logits)
     if program.has("guess"):
         guess = program.read("guess", *logits.rows)
@@ -156,7 +157,7 @@ def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
         first = run(_guess, down, cut, operands, {"peak": per_block(1)})
         operands["guess"] = row.peak(first["peak"])
     results = {n: per_block(across) if r.ndim == 1 else r for n, r in call.results.items()}
-    parts = run(functools.partial(_statistics, across), down * across, cut, operands, results)
+    parts = run(_statistics, down * across, cut, operands, results)
 
     peak, coldness = row.peak(parts["peak"]), operands.get("coldness", 1)
     gaps = (parts["peak"] - peak) * coldness
@@ -176,8 +177,8 @@ def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     return parts | {"peak": peak} | {name: row.sum(term) for name, term in terms.items()}
 
 
-def _gradient(across: int, program: Program) -> None:
-    logits = _logits(program, across)
+def _gradient(program: Program) -> None:
+    logits = _logits(program, _cut(program.call)[2])
     per_row = functools.partial(logits.per_row, program)
     coldness = per_row("coldness") if program.has("coldness") else 1
     logs = (logits.values - per_row("peak")) * coldness - per_row("log_total")
@@ -193,12 +194,11 @@ def _run_gradient(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     (cut, down, across), results = _cut(call), dict(call.results)
     if "moment" in results:
         results["moment"] = jax.ShapeDtypeStruct((across, call.main.shape[0]), jnp.float32)
-    body = functools.partial(_gradient, across)
-    found = start(launch, call, body, down * across, cut, shaped(call, operands), results)
+    found = start(launch, call, _gradient, down * across, cut, shaped(call, operands), results)
     if "moment" in found:
         found["moment"] = _blocks_of_a_row(call).sum(found["moment"])
     return found
 
 
-STATISTICS = Declaration(_run_statistics)
-GRADIENT = Declaration(_run_gradient)
+STATISTICS = multiplying(_run_statistics)
+GRADIENT = multiplying(_run_gradient)

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Call, Types
+from jaxfused._kernels.call import Arrays, Call, Declaration, Types
 from jaxfused._kernels.matrix_ops.blocks import Blocks
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Arithmetic, Kernel, Launch, Machine, Mask, both, loop
 from jaxfused._kernels.tiles.tiling import ceil_div
+
+Totals = tuple[jax.Array, ...]
 
 
 class Lanes(NamedTuple):
@@ -36,6 +38,9 @@ def clamped(rows: Lanes, last: Any) -> Lanes:
 
 class Program(Arithmetic):
     """One program of a launch. Its arrays are matrices, or stacks of them."""
+
+    # As a loaded value, it keeps LLVM from unrolling a short product, which spills registers.
+    unknown_zero: Any = 0
 
     def __init__(self, machine: Machine, call: Call, arrays: Types, blocks: Blocks) -> None:
         super().__init__(machine, call)
@@ -88,32 +93,37 @@ class Program(Arithmetic):
         offsets, mask = self._locate(name, rows, columns, matrix)
         self.machine.store(name, offsets, values, mask)
 
-    def zeros(self) -> jax.Array:
-        return jnp.zeros((self.blocks.rows, self.blocks.columns), jnp.float32)
+    def zeros(self, rows: Lanes) -> jax.Array:
+        return jnp.zeros((rows.at.size, self.blocks.columns), jnp.float32)
+
+    def strips(self, total: jax.Array, block: Any, like: Any) -> list[tuple[Lanes, jax.Array]]:
+        """A block of columns of an array `like`, in parts whose temporaries fit the registers."""
+        parts, (height, width) = [total], total.shape
+        while width > self.blocks.strip:
+            width //= 2
+            halved = (part.reshape(height, 2, width).transpose(0, 2, 1) for part in parts)
+            parts = [half for pair in halved for half in jnp.unstack(pair, axis=2)]
+        first = block * total.shape[1]
+        return [(lanes(first + n * width, width, like.shape[-1]), p) for n, p in enumerate(parts)]
+
+    def added(self, totals: Sequence[jax.Array], left: jax.Array, *rights: jax.Array) -> Totals:
+        exact = self.call.options["precision"] == lax.Precision.HIGHEST
+        pairs = zip(rights, totals, strict=True)
+        return tuple(self.machine.dot(left, right, total, exact) for right, total in pairs)
 
     def products(
-        self,
-        factors: Callable[[Lanes], Sequence[jax.Array]],
-        first: Any,
-        end: Any,
-        *totals: jax.Array,
-    ) -> Sequence[jax.Array]:
-        """Add to each total a product over the inner positions from `first` to `end`.
+        self, factors: Callable[[Lanes], Sequence[jax.Array]], length: int, *totals: jax.Array
+    ) -> Totals:
+        """Add to each total a product over `length` inner positions.
 
         `factors` loads, at some of those positions, the one left factor and then the right ones.
         """
-        depth, exact = self.blocks.depth, self.call.options["precision"] == lax.Precision.HIGHEST
+        depth = self.blocks.depth
 
-        def step(number: Any, totals: Any) -> Any:
-            left, *rights = factors(lanes(first + number * depth, depth, end))
-            pairs = zip(rights, totals, strict=True)
-            return tuple(self.machine.dot(left, right, total, exact) for right, total in pairs)
+        def step(number: Any, totals: Totals) -> Totals:
+            return self.added(totals, *factors(lanes(number * depth, depth, length)))
 
-        length = end - first
-        steps = (
-            ceil_div(length, depth) if isinstance(length, int) else (length + depth - 1) // depth
-        )
-        return loop(steps, step, totals)
+        return loop(ceil_div(length, depth) + self.unknown_zero, step, totals)
 
 
 def when(condition: jax.Array, work: Callable[[], None]) -> None:
@@ -133,7 +143,7 @@ def start(
     """Run `body` in each of the `programs`. Operands and results keep their shapes."""
     arrays = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in operands.items()}
     program = functools.partial(Program, call=call, arrays={**arrays, **results}, blocks=blocks)
-    name = f"jaxfused_{call.op}_{getattr(body, 'func', body).__name__.strip('_')}"
+    name = f"jaxfused_{call.op}_{body.__name__.strip('_')}"
     kernel = Kernel(
         name, lambda m: body(program(m)), programs, blocks.warps, results, blocks.stages, in_place
     )
@@ -145,6 +155,11 @@ def declines(call: Call) -> str | None:
     if not jnp.issubdtype(call.main.dtype, jnp.floating):
         return f"the rows are {call.main.dtype}; the kernels take float32, bfloat16 and float16"
     return None
+
+
+def multiplying(run: Callable[..., Arrays]) -> Declaration:
+    """Triton's own compiler makes a product 2 to 4% faster than XLA's copy of it does."""
+    return Declaration(run, declines, prefers="triton")
 
 
 def shaped(call: Call, operands: Arrays) -> Arrays:

@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add_any": operator.add, "div": operator.truediv, "max": jnp.maximum, "min": jnp.minimum},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "select_n": lambda which, false, true: jnp.where(which, true, false),
     "convert_element_type": lambda x, dtype: jnp.asarray(x).astype(dtype),
     "integer_pow": lambda x, power: x**power if power > 0 else 1 / x**-power if power else 1.0,
@@ -93,15 +94,18 @@ def _checked(function: Callable[..., Any], x: jax.Array) -> jax.Array:
     return result.astype(x.dtype)
 
 
-def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[Any]:
-    if closed.consts:
+def _number(constant: Any) -> Any:
+    if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
         raise _Foreign
-    known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
+    return np.asarray(constant).item()
+
+
+def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[Any]:
+    known = dict(zip(closed.jaxpr.constvars, map(_number, closed.consts), strict=True))
+    known |= zip(closed.jaxpr.invars, arguments, strict=True)
 
     def read(atom: Any) -> Any:
-        if isinstance(atom, Literal) and np.ndim(atom.val):
-            raise _Foreign
-        return np.asarray(atom.val).item() if isinstance(atom, Literal) else known[atom]
+        return _number(atom.val) if isinstance(atom, Literal) else known[atom]
 
     for eqn in closed.jaxpr.eqns:
         name, params, inputs = eqn.primitive.name, eqn.params, list(map(read, eqn.invars))

@@ -22,6 +22,7 @@ from jaxfused._ops.experts.hidden import PRE_ACTIVATIONS, Hidden, HiddenGradient
 from jaxfused._ops.experts.pairs import Collect, combine, dispatch
 from jaxfused._ops.experts.products import Outer, Product
 from jaxfused._ops.experts.ragged_dot import ragged_dot
+from jaxfused._ops.rows import accumulator
 from jaxfused._ops.self_check import integers, normal
 
 _MATRICES = ("gate", "up", "down")
@@ -62,7 +63,7 @@ def mixture_of_experts(
     if not callable(activation):
         raise TypeError(f"activation is {activation!r}. Pass a function, such as jax.nn.silu.")
     dtype = checks.factor_dtype(x, *matrices.values())
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = accumulator(dtype)
     if fused := traced(activation, matrices["up"].shape[2], wide):
         op = Layer(x.ndim - 1, checks.precision(), fused, dtype)
         return apply(op, implementation, x=x, weights=weights, indices=indices, **matrices)["y"]
@@ -217,12 +218,11 @@ class _Backward(_Experts):
                 product = Product(self.name, self.precision, self.dtype, transposed=True)
                 rows = apply(product, **terms, edges=groups["edges"])["out"]
                 return apply(Collect(self.name), rows=rows, **places)["y"]
-            if name == "down":
-                gathered, lhs, rhs = "rhs", middle["weighted"], factors["dy"]
-            else:
-                gathered, lhs, rhs = "lhs", factors["x"], middle[f"d{firsts[name]}"]
-            outer = Outer(self.name, self.precision, dtype, gathered, k)
-            return apply(outer, lhs=lhs, rhs=rhs, **groups)["out"]
+            lhs, rhs = ("dy", "weighted") if name == "down" else ("x", f"d{firsts[name]}")
+            outer = Outer(self.name, self.precision, dtype, transposed=name == "down")
+            tokens = groups["order"] // jax.core.max_dim(k, 1)
+            arrays = {"lhs": factors[lhs], "rhs": middle[rhs], "edges": groups["edges"]}
+            return apply(outer, **arrays, tokens=tokens)["out"]
 
         return {f"d{name}": gradient(name) for name in self.wanted}
 

@@ -4,6 +4,7 @@ The references loop over tiles of rows, so their time and memory grow with the r
 the rows times the groups.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.matrix_ops import grouped as kernels
 from jaxfused._kernels.matrix_ops import groups
 from jaxfused._kernels.tiles.tiling import clamp, next_power_of_two
-from jaxfused._ops.rows import product, take_rows
+from jaxfused._ops.rows import accumulator, product, take_rows
 
 _LOWEST_TILE, _HIGHEST_TILE = 8, 512
 
@@ -41,7 +42,7 @@ def grouped(
 ) -> jax.Array:
     """Each group's rows times its matrix, in at least float32. Other rows are 0."""
     rows, width = lhs.shape[0], rhs.shape[1 if transposed else 2]
-    out = jnp.zeros_like(lhs, product(lhs[:0], lhs[:0].T, precision).dtype, (rows, width))
+    out = jnp.zeros_like(lhs, accumulator(lhs.dtype), (rows, width))
     if lhs.size == 0 or rhs.size == 0:
         return out
     at, matrix = _tiles(edges, rows)
@@ -49,7 +50,7 @@ def grouped(
         matrix = matrices[matrix]
         at = jnp.where(((matrix >= 0) & (matrix < rhs.shape[0]))[:, None], at, -1)
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         own = lax.dynamic_index_in_dim(rhs, tile[1], keepdims=False)
         return product(take_rows(lhs, tile[0]), own.T if transposed else own, precision)
@@ -81,24 +82,22 @@ class Outer(Step):
 
     precision: lax.Precision
     dtype: Any
-    gathered: str | None = None  # The factor that has a row a token.
-    k: Any = 1
+    transposed: bool = False  # Whether each result is.
 
     kernels = kernels.OUTER
 
-    def reference(self, edges: jax.Array, order: Any = None, **factors: jax.Array) -> Arrays:
-        lhs, rhs = factors["lhs"], factors["rhs"]
+    def reference(
+        self, lhs: jax.Array, rhs: jax.Array, edges: jax.Array, tokens: Any = None
+    ) -> Arrays:
         shape = edges.shape[0] - 1, lhs.shape[1], rhs.shape[1]
-        out = jnp.zeros_like(rhs, product(lhs[:0], lhs[:0].T, self.precision).dtype, shape)
+        out = jnp.zeros_like(rhs, accumulator(lhs.dtype), shape)
 
-        @jax.checkpoint
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def add(out: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            at = dict.fromkeys(factors, tile[0])
-            if self.gathered:
-                at[self.gathered] = jnp.where(tile[0] < 0, -1, order[tile[0]] // self.k)
-            term = product(take_rows(lhs, at["lhs"]).T, take_rows(rhs, at["rhs"]), self.precision)
-            return out.at[tile[1]].add(term), None
+            at, group = tile
+            own = take_rows(lhs, at if tokens is None else jnp.where(at < 0, -1, tokens[at]))
+            return out.at[group].add(product(own.T, take_rows(rhs, at), self.precision)), None
 
-        if lhs.size != 0 and rhs.size != 0 and out.size != 0:
-            out, _ = lax.scan(add, out, _tiles(edges, (lhs if order is None else order).shape[0]))
-        return {"out": out.astype(self.dtype)}
+        if rhs.size != 0 and out.size != 0:
+            out, _ = lax.scan(add, out, _tiles(edges, rhs.shape[0]))
+        return {"out": (out.mT if self.transposed else out).astype(self.dtype)}

@@ -14,9 +14,10 @@ from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Op, Specs
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row
+from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._ops import checks
 from jaxfused._ops.loss_head.logits import Statistics
-from jaxfused._ops.rows import product
+from jaxfused._ops.rows import accumulator, product
 
 WEIGHTS = ("kernel", "bias")
 _PER_TOKEN = (
@@ -143,7 +144,7 @@ class Projection:
         x, kernel = operands["x"], operands["kernel"]
         self.features, self.classes = x.shape[1], kernel.shape[not op.transposed]
         self.row, self.dtype = Row(across=op.across), checks.factor_dtype(x, kernel)
-        self.wide = jnp.promote_types(self.dtype, jnp.float32)
+        self.wide = accumulator(self.dtype)
         self.weights = {name: _aligned(operands[name]) for name in WEIGHTS if name in operands}
         self.weights["kernel"] = self.weights["kernel"].astype(self.dtype)
 
@@ -160,32 +161,43 @@ class Projection:
         tokens = self.operands["x"].shape[0]
         return isinstance(tokens, int) and tokens <= self.most_tokens
 
+    def _looping(self, work: Callable[["Chunk"], Arrays], per_token: Arrays) -> Arrays:
+        tokens, size = per_token["x"].shape[0], self.most_tokens
+        count = (tokens + size - 1) // size
+        if isinstance(tokens, int):
+            size = min(size, ceil_div(tokens, count * _TILE) * _TILE)
+        if count * size != tokens:
+            per_token.setdefault("counts", jnp.ones_like(per_token["labels"], bool))
+            per_token = {name: _lengthened(a, count * size) for name, a in per_token.items()}
+        summed = [f"d{name}" for name in WEIGHTS]
+
+        # Derivatives of higher order would keep every chunk's logits.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def of_chunk(first: Any) -> Arrays:
+            own = {name: lax.dynamic_slice_in_dim(a, first, size) for name, a in per_token.items()}
+            return work(Chunk(self, own))
+
+        def step(so_far: Arrays, first: jax.Array) -> tuple[Arrays, None]:
+            return {
+                name: so_far[name] + own
+                if name in summed
+                else lax.dynamic_update_slice_in_dim(so_far[name], own, first, 0)
+                for name, own in of_chunk(first).items()
+            }, None
+
+        # The first chunk starts the sums, which spares filling them with zeros and reading those.
+        start = {
+            n: a if n in summed else _lengthened(a, count * size) for n, a in of_chunk(0).items()
+        }
+        results, _ = lax.scan(step, start, (1 + jnp.arange(count - 1, dtype=jnp.int32)) * size)
+        return {name: a if name in summed else a[:tokens] for name, a in results.items()}
+
     def over_chunks(self, work: Callable[["Chunk"], Arrays]) -> Arrays:
         """`work`'s results: the weights' gradients summed, and the rest for every token."""
         per_token = {name: a for name, a in self.operands.items() if name not in WEIGHTS}
-        tokens, size = per_token["x"].shape[0], self.most_tokens
-
-        @jax.checkpoint  # For derivatives of higher order, which would keep every chunk's logits.
-        def step(sums: Arrays, own: Arrays) -> tuple[Arrays, Arrays]:
-            results = work(Chunk(self, own))
-            return {name: total + results.pop(name) for name, total in sums.items()}, results
-
-        if self.is_one_chunk:
-            results = work(Chunk(self, per_token))
-        else:
-            count = (tokens + size - 1) // size
-            if isinstance(tokens, int):
-                size = min(size, -(-tokens // (count * _TILE)) * _TILE)
-            if padding := count * size - tokens:
-                per_token.setdefault("counts", jnp.ones_like(per_token["labels"], bool))
-            chunks = {
-                name: _padded(a, padding).reshape(count, size, *a.shape[1:])
-                for name, a in per_token.items()
-            }
-            wanted = (name for name in WEIGHTS if name in self.op.wanted)
-            zeros = {f"d{n}": jnp.zeros_like(self.weights[n], self.wide) for n in wanted}
-            sums, rest = lax.scan(step, zeros, chunks)
-            results = sums | {n: a.reshape(-1, *a.shape[2:])[:tokens] for n, a in rest.items()}
+        results = (
+            work(Chunk(self, per_token)) if self.is_one_chunk else self._looping(work, per_token)
+        )
         for name in self.op.wanted:
             results[f"d{name}"] = results[f"d{name}"][tuple(map(slice, self.operands[name].shape))]
         if "dx" in results:
@@ -255,8 +267,8 @@ class Chunk:
         return {f"d{name}": rule() for name, rule in rules.items() if name in op.wanted}
 
 
-def _padded(array: jax.Array, rows: Any) -> jax.Array:
-    return jnp.pad(array, [(0, rows)] + [(0, 0)] * (array.ndim - 1))
+def _lengthened(array: jax.Array, rows: Any) -> jax.Array:
+    return jnp.pad(array, [(0, rows - array.shape[0])] + [(0, 0)] * (array.ndim - 1))
 
 
 def _aligned(array: jax.Array, axes: tuple[int, ...] = (0, 1)) -> jax.Array:
