@@ -7,8 +7,11 @@ import random
 import jax
 import pytest
 
-# Both are read when JAX starts its devices, which importing tests.support does.
+# These are read when JAX starts its devices, which importing tests.support does.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Tuning a product takes seconds, and each of the tests' runs once.
+_UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+os.environ["XLA_FLAGS"] = f"{_UNTUNED} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 
 from tests import support  # noqa: E402
@@ -44,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def exact_products():
+    """By default a GPU cuts float32 factors to TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture(scope="session", params=IMPLEMENTATIONS)

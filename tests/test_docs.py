@@ -57,6 +57,14 @@ def test_meshes(capsys):
     assert capsys.readouterr().out.splitlines() == shown("docs/meshes.md") != []
 
 
+def test_adopting(implementation, monkeypatch, capsys):
+    require("flax.linen")
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", implementation)
+    records = run("docs/adopting.md")["records"]
+    assert capsys.readouterr().out.splitlines() == shown("docs/adopting.md") != []
+    assert {record.implementation for record in records} == {implementation}
+
+
 def test_what_runs_where(capsys):
     page = "docs/what-runs-where.md"
     run(page)
@@ -104,6 +112,7 @@ def test_layers():
 def test_the_api_page_has_the_real_signature(name):
     parameters = inspect.signature(getattr(jaxfused, name)).parameters.values()
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    signature = str(signature).replace(repr(jax.nn.silu), "jax.nn.silu")
     assert f" {name}{signature}" in " ".join(["", *"".join(blocks("docs/api.md", "text")).split()])
 
 

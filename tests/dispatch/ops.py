@@ -16,11 +16,13 @@ import jaxfused
 from tests.dispatch import plain
 from tests.ops.calls import RECORDS
 from tests.ops.harness import is_float, split
-from tests.support import normal
+from tests.support import DEFAULT, normal
 
 # Operands and results are described by one letter an axis: batch, query, the axis that the op
 # reduces, half of that, chosen experts, an axis that broadcasts, and one of any size.
 SIZES = {"b": 8, "q": 10, "k": 12, "h": 6, "c": 3, "1": 1}
+# The ops on matrices add features, experts, the middle of an expert, and pairs in a plan.
+MATRIX_SIZES = {"f": 5, "e": 4, "m": 14, "r": SIZES["q"] * SIZES["c"]}
 NUM_EXPERTS = 64
 
 
@@ -46,6 +48,8 @@ class Op:
     operands: tuple  # the axes of each, paired with its maker unless it is normal float32
     results: tuple[str, ...] = ("bqk",)
 
+    default = DEFAULT  # The back end that its main kernels get on a GPU.
+
     @property
     def axes(self):
         return [operand if isinstance(operand, str) else operand[0] for operand in self.operands]
@@ -63,7 +67,7 @@ class Op:
         return [self.name, f"{self.name}_backward"] if self.differentiable else [self.name]
 
     def inputs(self, seed=0, **sizes):
-        sizes = SIZES | sizes
+        sizes = SIZES | MATRIX_SIZES | sizes
         makers = [normal if isinstance(operand, str) else operand[1] for operand in self.operands]
         return [
             make(tuple(sizes[letter] for letter in axes), seed=10 * seed + position)

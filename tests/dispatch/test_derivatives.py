@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.dispatch.ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS
+from tests.dispatch.all_ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS
 from tests.dispatch.programs import floats, with_operands
 from tests.support import KERNEL, assert_close
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 ORIGIN = np.zeros(2, np.float32)
 DIRECTION = np.array([0.6, -0.8], np.float32)

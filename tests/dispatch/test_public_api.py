@@ -3,6 +3,7 @@
 import inspect
 import pathlib
 
+import jax
 import pytest
 
 import jaxfused
@@ -14,6 +15,20 @@ SIGNATURES = {
     "routing_bitmatrix": "indices, num_experts",
     "dispatch_plan": "indices, num_experts, *, implementation=None",
     "DispatchPlan": "group_sizes, order, inverse_order",
+    "LogProbs": "log_prob, entropy, logsumexp",
+    "sample": "key, logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, "
+    "axis_name=None, implementation=None",
+    "linear_cross_entropy": "x, kernel, labels, *, bias=None, transpose_kernel=False, "
+    "weights=None, reduction='mean', ignore_index=None, label_smoothing=0.0, z_loss=0.0, "
+    "softcap=None, axis_name=None, implementation=None",
+    "linear_log_probs": "x, kernel, labels, *, bias=None, transpose_kernel=False, "
+    "temperature=1.0, softcap=None, ignore_index=None, axis_name=None, implementation=None",
+    "ragged_dot": "lhs, rhs, group_sizes, precision=None, preferred_element_type=None, "
+    "group_offset=None, *, implementation=None",
+    "dispatch": "x, plan, *, implementation=None",
+    "combine": "rows, weights, plan, *, implementation=None",
+    "mixture_of_experts": "x, weights, indices, gate, up, down, *, "
+    f"activation={jax.nn.silu!r}, implementation=None",
     "explain": "fn, /, *args, **kwargs",
 }
 

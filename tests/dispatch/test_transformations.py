@@ -6,14 +6,8 @@ import numpy as np
 import pytest
 
 import jaxfused
-from tests.dispatch.ops import (
-    DIFFERENTIABLE,
-    DIFFERENTIABLE_FUNCTIONS,
-    FUNCTIONS,
-    OPS,
-    SIZES,
-    for_each,
-)
+from tests.dispatch.all_ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS, FUNCTIONS, OPS
+from tests.dispatch.ops import MATRIX_SIZES, SIZES, for_each
 from tests.dispatch.programs import (
     assert_same,
     both_directions_on,
@@ -25,6 +19,8 @@ from tests.dispatch.programs import (
     with_gradients,
 )
 from tests.support import DEFAULT, KERNEL, abstract_h100, assert_close, cuda_kernels, normal
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def scanned(fn):
@@ -48,7 +44,7 @@ def test_scan(op):
 def test_backward_kernel_survives_checkpoint_inside_scan(op):
     program = with_gradients(op, scanned(jax.checkpoint(op.call(None))))
     kernels = cuda_kernels(program, *stack([op.inputs()] * 3))
-    assert any(name.startswith(f"jaxfused_{op.name}_backward") for name in kernels), kernels
+    assert any(name.startswith(f"jaxfused_{op.directions[-1]}") for name in kernels), kernels
 
 
 @pytest.mark.parametrize("wrap", [jax.checkpoint, scanned], ids=["checkpoint", "scan"])
@@ -57,7 +53,8 @@ def test_backward_kernel_survives(op, wrap):
     inputs = stack([op.inputs()] * 3) if wrap is scanned else op.inputs()
     with abstract_h100():
         records = jaxfused.explain(with_gradients(op, wrap(op.call(None))), *inputs)
-    assert set(ran(records)) == set(both_directions_on(op, DEFAULT))
+    assert {record.implementation for record in records} <= {DEFAULT, op.default}
+    assert set(ran(records)) >= set(both_directions_on(op, op.default))
 
 
 @for_each(FUNCTIONS)
@@ -105,7 +102,7 @@ def test_strict_dtype_and_rank_promotion(op):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         for implementation in ("xla", KERNEL):
             records = jaxfused.explain(fused_program(op, implementation), *inputs)
-            assert ran(records) == both_directions_on(op, implementation)
+            assert set(ran(records)) == set(both_directions_on(op, implementation))
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
@@ -131,11 +128,13 @@ def test_a_donated_cotangent_can_be_used_twice():
 
 
 def export_symbolically(op, letters):
+    letters = [letter for letter in letters if letter in "".join(op.axes)]
+    sizes = SIZES | MATRIX_SIZES | ({"r": f"{SIZES['c']} * q"} if "q" in letters else {})
     constraints = [f"{letter} >= {SIZES['c']}" for letter in letters]  # top-k needs k columns
     scope = jax.export.SymbolicScope(constraints)
     specs = []
     for axes, x in zip(op.axes, op.inputs(), strict=True):
-        shape = ",".join(axis if axis in letters else str(SIZES[axis]) for axis in axes)
+        shape = ",".join(axis if axis in letters else str(sizes[axis]) for axis in axes)
         specs.append(jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), x.dtype))
     with abstract_h100():
         program = jax.jit(fused_program(op, None))
@@ -172,4 +171,4 @@ def test_arrays_on_the_cpu_of_a_gpu_host(op):
     actual = jax.jit(program)(*inputs)
     assert all(leaf.devices() == {cpu} for leaf in jax.tree.leaves(actual))
     assert_same(actual, expected(op, op.inputs()))
-    assert ran(jaxfused.explain(program, *inputs)) == both_directions_on(op, "xla")
+    assert set(ran(jaxfused.explain(program, *inputs))) == set(both_directions_on(op, "xla"))

@@ -3,7 +3,8 @@
 import jax
 import pytest
 
-from tests.dispatch.ops import FUNCTIONS, OPS, for_each
+from tests.dispatch.all_ops import OPS
+from tests.dispatch.ops import FUNCTIONS, for_each
 from tests.dispatch.programs import (
     assert_same,
     expected,
@@ -15,6 +16,8 @@ from tests.dispatch.programs import (
     with_operands,
 )
 from tests.support import KERNEL
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def each_operand_of(ops):

@@ -16,6 +16,7 @@ from tests.kernels.planning import (
     recorded_calls,
 )
 from tests.kernels.variants import VARIANTS
+from tests.matrices import calls as matrices
 from tests.ops.calls import CALLS
 from tests.ops.harness import check, integers, is_float, program, split
 from tests.support import normal
@@ -58,6 +59,13 @@ def test_dispatch_plan(printed):
     check(jaxfused.dispatch_plan, printed, through=lambda fn: fn, indices=indices, num_experts=37)
 
 
+@pytest.mark.parametrize("name", matrices.CALLS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ops_on_matrices(name, dtype, printed, exact_products):
+    op, arguments = matrices.CALLS[name]
+    check(op, printed, through=lambda fn: fn, **arguments(dtype=dtype))
+
+
 # The modes that the forward and the backward call have between them, and where to look for them.
 MODES = {
     "held several_rows": ("softmax", "float16", 23, ODD),
@@ -93,6 +101,7 @@ def test_modes(modes, printed):
     ("variant", "shape"),
     [
         *((name, (1, 5, 37)) for name in CALLS),
+        *((name, None) for name in matrices.CALLS),
         ("causal_capped", (1, 600, 520)),
         ("cross_entropy", (1, 3, 9001)),
     ],
@@ -106,7 +115,11 @@ def test_kernels_compile_for_an_h100(variant, shape, monkeypatch, tmp_path):
         return {name: jnp.zeros(r.size, r.dtype) for name, r in kernel.results.items()}
 
     monkeypatch.setattr(interpret, "launch", launch)
-    op, arguments = VARIANTS[variant](normal(shape, "bfloat16"))
+    if shape is None:
+        op, make = matrices.CALLS[variant]
+        arguments = make(dtype="bfloat16")
+    else:
+        op, arguments = VARIANTS[variant](normal(shape, "bfloat16"))
     arrays, options = split(arguments)
     outputs = jax.tree.leaves(jax.eval_shape(lambda arrays: op(**arrays, **options), arrays))
     both = program(op, lambda fn: fn, **options, implementation="interpret")

@@ -1,0 +1,20 @@
+"""Settings for the tests of the ops on matrices."""
+
+import jax
+import pytest
+
+from jaxfused._ops.loss_head import head
+
+
+@pytest.fixture(autouse=True)
+def _always(exact_products):
+    pass
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Chunks of 16 tokens, or twice the features, so that small inputs have several."""
+    monkeypatch.setattr(head.Projection, "most_tokens", property(lambda p: max(16, 2 * p.features)))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -1,0 +1,210 @@
+"""The ops on matrices in float64 NumPy, in the form that `tests/ops/oracles.py` describes."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxfused
+from tests.ops import harness, oracles
+from tests.ops.oracles import Expected, f64, largest, sum_to
+from tests.support import TOLERANCES
+
+
+def rounded_like(matrix, tokens):
+    """A matrix that is wider than the tokens is multiplied in their dtype."""
+    return f64(matrix.astype(tokens.dtype) if matrix.itemsize > tokens.itemsize else matrix)
+
+
+def whole(value, dtype, factors, size=0.0):
+    """Judged against the largest entry of all, and no more finely than the factors are rounded."""
+    coarser = max(1, TOLERANCES[np.dtype(factors).name] / TOLERANCES[np.dtype(dtype).name])
+    return Expected(value, dtype, None, coarser * max(size, largest(value, None).max(initial=0)))
+
+
+def _projected(x, kernel, bias, transpose_kernel, counts):
+    """The logits, and a function from their gradient to the operands'."""
+    matrix = rounded_like(kernel, x).T if transpose_kernel else rounded_like(kernel, x)
+    tokens = np.where(counts[..., None], f64(x), 0)
+
+    def backward(dlogits, size):
+        flat = dlogits.reshape(-1, matrix.shape[1])
+        dmatrix = tokens.reshape(len(flat), len(matrix)).T @ flat
+        found = {
+            "x": (dlogits @ matrix.T, x, size * largest(matrix, None).max(initial=0)),
+            "kernel": (dmatrix.T if transpose_kernel else dmatrix, kernel, size),
+            "bias": (flat.sum(0), kernel if bias is None else bias, size),
+        }
+        return {name: whole(g, of.dtype, x.dtype, s) for name, (g, of, s) in found.items()}
+
+    return tokens @ matrix + (0 if bias is None else f64(bias)), backward
+
+
+def linear_cross_entropy(
+    x, kernel, labels, bias=None, transpose_kernel=False, weights=None, reduction="mean", **options
+):
+    own = np.broadcast_to(1.0 if weights is None else f64(weights), labels.shape)
+    counts = (labels != options.pop("ignore_index", None)) & (own != 0)
+    logits, to_operands = _projected(x, kernel, bias, transpose_kernel, counts)
+    [losses], to_logits = oracles.softmax_cross_entropy_with_integer_labels(
+        logits, np.where(counts, labels, -(2**30)), ignore_index=-(2**30), **options
+    )
+    own = np.where(counts, own, 0)
+    divisor = (own.sum() or np.inf) if reduction == "mean" else 1
+    loss = losses.value * own if reduction == "none" else (losses.value * own).sum() / divisor
+
+    def backward(cotangent):
+        each = cotangent * own / divisor
+        gradients = to_operands(to_logits(each)["logits"].value, abs(each).max(initial=0))
+        if weights is not None:
+            terms = cotangent * (losses.value - (loss if reduction == "mean" else 0)) / divisor
+            size = largest(cotangent * losses.value / divisor * np.ones(1), None).max(initial=0)
+            dweights = sum_to(np.where(counts, terms, 0), weights.shape)
+            gradients["weights"] = Expected(dweights, size=size * math.sqrt(own.size))
+        return gradients
+
+    return [Expected(np.asarray(loss), np.float32, (), size=1.0)], backward
+
+
+def linear_log_probs(x, kernel, labels, bias=None, transpose_kernel=False, **options):
+    counts = labels != options.get("ignore_index")
+    logits, to_operands = _projected(x, kernel, bias, transpose_kernel, counts)
+    results, to_logits = oracles.log_probs(logits, labels, **options)
+
+    def backward(*cotangents):
+        found = to_logits(*cotangents)
+        return found | to_operands(found["logits"].value, np.max(found["logits"].size, initial=0))
+
+    return results, backward
+
+
+def ragged_dot(lhs, rhs, group_sizes, preferred_element_type=None, group_offset=0):
+    edges = np.minimum(np.r_[0, f64(group_sizes).clip(0).cumsum()], len(lhs)).astype(int)
+    first = int(np.reshape(group_offset, ()))
+    held = [g for g in range(len(rhs)) if 0 <= first + g < len(group_sizes)]
+    groups = {g: slice(edges[first + g], edges[first + g + 1]) for g in held}
+    out, factors = np.zeros((len(lhs), rhs.shape[2])), jnp.result_type(lhs, rhs)
+    for g, rows in groups.items():
+        out[rows] = f64(lhs[rows]) @ f64(rhs[g])
+
+    def backward(dout):
+        dlhs, drhs = np.zeros(lhs.shape), np.zeros(rhs.shape)
+        for g, rows in groups.items():
+            dlhs[rows], drhs[g] = dout[rows] @ f64(rhs[g]).T, f64(lhs[rows]).T @ dout[rows]
+        return {"lhs": Expected(dlhs, size=1.0), "rhs": Expected(drhs, size=1.0)}
+
+    return [Expected(out, preferred_element_type or factors, size=1.0)], backward
+
+
+def _places(indices, experts):
+    """Each pair's row, and whether it is real."""
+    real = (indices >= 0) & (indices < experts)
+    order = np.where(real, indices, experts).ravel().argsort(kind="stable")
+    return order.argsort().reshape(indices.shape), real
+
+
+def dispatch(x, indices, experts):
+    places, real = _places(indices, experts)
+    rows = np.zeros((indices.size, x.shape[-1]))
+    rows[places] = np.where(real[..., None], f64(x)[..., None, :], 0)
+    return [Expected(rows, x.dtype)], lambda d: {
+        "x": Expected(d[places].sum(-2, where=real[..., None]), size=1.0)
+    }
+
+
+def combine(rows, weights, indices, experts):
+    places, real = _places(indices, experts)
+    own = np.where(real[..., None], f64(rows)[places], 0)
+    shares = np.where(real, f64(weights), 0)[..., None]
+
+    def backward(dy):
+        drows, dy = np.zeros(rows.shape), dy[..., None, :]
+        drows[places] = shares * dy
+        dweights = Expected((own * dy).sum(-1), size=math.sqrt(rows.shape[1]))
+        return {"rows": Expected(drows), "weights": dweights}
+
+    return [Expected((own * shares).sum(-2), rows.dtype, size=1.0)], backward
+
+
+def _sigmoid(z):
+    return 0.5 + 0.5 * np.tanh(z / 2)
+
+
+def exact_gelu(x):
+    return jax.nn.gelu(x, approximate=False)
+
+
+def squared_relu(x):
+    return jax.nn.relu(x) ** 2
+
+
+def clipped(x):
+    x = jnp.minimum(x, 0.7)
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
+def constant(x):
+    return jnp.ones_like(x)
+
+
+# Each in NumPy. Their slopes are central differences.
+ACTIVATIONS = {
+    jax.nn.silu: lambda z: z * _sigmoid(z),
+    jax.nn.gelu: lambda z: z * _sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
+    exact_gelu: lambda z: z * (1 + np.vectorize(math.erf, [float])(z / math.sqrt(2))) / 2,
+    squared_relu: lambda z: z.clip(0) ** 2,
+    clipped: lambda z: z.clip(max=0.7) * _sigmoid(1.702 * z.clip(max=0.7)),
+    constant: np.ones_like,
+    jax.nn.softplus: lambda z: np.logaddexp(z, 0),
+    jnp.sin: np.sin,
+}
+
+
+def mixture_of_experts(x, weights, indices, gate, up, down, activation=jax.nn.silu):
+    given = {"x": x, "weights": weights, "gate": gate, "up": up, "down": down}
+    given = {name: array for name, array in given.items() if array is not None}
+    tokens, act = f64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]), ACTIVATIONS[activation]
+    shares, chosen = (a.reshape(len(tokens), a.shape[-1]) for a in (f64(weights), indices))
+
+    def run(dy):
+        y, d = np.zeros_like(tokens), {name: np.zeros(a.shape) for name, a in given.items()}
+        dx, dshares = d["x"].reshape(tokens.shape), d["weights"].reshape(shares.shape)
+        for e in np.intersect1d(chosen, np.arange(len(up))):
+            token, slot = np.nonzero(chosen == e)
+            m = {n: rounded_like(given[n][e], x) for n in ("gate", "up", "down") if n in given}
+            rows, share, first = tokens[token], shares[token, slot, None], next(iter(m))
+            z, other = rows @ m[first], 1 if gate is None else rows @ m["up"]
+            out = (act(z) * other) @ m["down"]
+            np.add.at(y, token, share * out)
+            dshares[token, slot] = (dy[token] * out).sum(1)
+            d["down"][e] = (act(z) * other).T @ (share * dy[token])
+            dhidden, slope = share * dy[token] @ m["down"].T, (act(z + 1e-6) - act(z - 1e-6)) / 2e-6
+            for name, dz in {"up": dhidden * act(z), first: dhidden * other * slope}.items():
+                d[name][e] = rows.T @ dz
+                np.add.at(dx, token, dz @ m[name].T)
+        return y.reshape(x.shape), d
+
+    def backward(dy):
+        _, d = run(dy.reshape(tokens.shape))
+        return {name: whole(d[name], a.dtype, x.dtype, 1.0) for name, a in given.items()}
+
+    return [whole(run(np.zeros_like(tokens))[0], x.dtype, x.dtype, 1.0)], backward
+
+
+def dispatching(x, indices, experts, **how):
+    return jaxfused.dispatch(x, jaxfused.dispatch_plan(indices, experts), **how)
+
+
+def combining(rows, weights, indices, experts, **how):
+    return jaxfused.combine(rows, weights, jaxfused.dispatch_plan(indices, experts), **how)
+
+
+harness.ORACLES |= {
+    jaxfused.linear_cross_entropy: linear_cross_entropy,
+    jaxfused.linear_log_probs: linear_log_probs,
+    jaxfused.ragged_dot: ragged_dot,
+    jaxfused.mixture_of_experts: mixture_of_experts,
+    dispatching: dispatch,
+    combining: combine,
+}
