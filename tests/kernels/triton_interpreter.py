@@ -98,6 +98,10 @@ class _Builder(interpreter.InterpreterBuilder):
 
     create_fp_to_fp = cast_impl
 
+    def create_splat(self, type_, value):
+        """Triton's own gives a comparison's result its operands' type, which makes no mask."""
+        return TensorHandle(np.full(type_.shape, value.data.flat[0]), value.dtype.scalar)
+
     def create_dot(self, a, b, total, *_):
         product = a.data.astype(np.float32) @ b.data.astype(np.float32)
         return TensorHandle(total.data + product, total.dtype.scalar)

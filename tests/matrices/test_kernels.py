@@ -1,6 +1,7 @@
 """What a GPU would get: the launches, their source, and their limits. Most need no GPU."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import jaxfused
 from jaxfused._kernels import cards
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.matrix_ops import blocks, grouped
+from tests.kernels.planning import recorded_calls
 from tests.matrices import calls
 from tests.matrices.calls import CALLS
 from tests.matrices.oracles import ACTIVATIONS, combining, dispatching
@@ -74,6 +76,31 @@ def test_blocks_fit_each_card(capability, dtype):
         assert cut.rows * cut.columns * totals <= 128 * 32 * cut.warps  # Half a thread's registers.
 
 
+# A block is 256 columns, in strips of 64. These widths end at a strip's edge, and inside one.
+@pytest.mark.ragged
+@pytest.mark.parametrize("width", [320, 384, 296])
+@pytest.mark.parametrize("name", ["mixture_of_experts", "ragged_dot", "linear_cross_entropy"])
+def test_the_largest_blocks_at_an_edge(name, width, kernel):
+    op, make = CALLS[name]
+    shape = {
+        "mixture_of_experts": ((200,), width, width, 3, 2),
+        "ragged_dot": ((130, 250), 400, width, width),
+        "linear_cross_entropy": ((400,), 64, width),
+    }[name]
+    cut, cuts = blocks.for_product, set()
+
+    def recorded(*arguments, **options):
+        cuts.add(found := cut(*arguments, **options))
+        return found
+
+    jax.clear_caches()
+    with recorded_calls(), mock.patch.object(blocks, "for_product", recorded):
+        check(op, kernel, through=lambda fn: fn, **make(*shape, dtype="bfloat16"))
+    assert {found.rows for found in cuts} == {128}
+    assert {found.columns for found in cuts} <= {128, 256}
+    assert 256 in {found.columns for found in cuts}
+
+
 # Large enough for the full blocks, and for none of them to divide a size.
 LARGE = {
     "linear_cross_entropy": dict(tokens=(4500,), features=72, classes=33_003),
@@ -81,7 +108,7 @@ LARGE = {
     "ragged_dot": dict(sizes=(900, 0, 4100, 3, 2000), rows=7100, inner=328, outer=1032),
     "dispatch": dict(tokens=(900,), features=2880, k=4),
     "combine": dict(tokens=(900,), features=2880, k=4),
-    "mixture_of_experts": dict(tokens=(3000,), features=584, hidden=712, k=4, experts=16),
+    "mixture_of_experts": dict(tokens=(3000,), features=584, hidden=704, k=4, experts=16),
 }
 
 

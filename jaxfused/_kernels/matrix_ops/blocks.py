@@ -19,7 +19,11 @@ class Blocks:
     warps: int = 4
     stages: int = 1
     band: int = 16  # Blocks of rows that take their columns together.
-    strip: int = 64  # Columns that a long epilogue takes at once.
+
+    @property
+    def strip(self) -> int:
+        """The columns that a long epilogue takes at once, so that it fits the registers."""
+        return min(self.columns, 64)
 
     @property
     def heights(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.call import Arrays, Call, Types
 from jaxfused._kernels.matrix_ops import blocks, groups
 from jaxfused._kernels.matrix_ops.program import (
     Lanes,
@@ -46,13 +46,13 @@ def over_tiles(
     launch: Launch,
     body: Callable[[Program, Tile], None],
     shape: tuple[int, int],
-    results: Callable[[int], Any],
-    **hints: int,
+    results: Callable[[blocks.Blocks], Types],
+    totals: int = 1,
 ) -> Arrays:
-    """Run `body` on each block of a result of this `shape`. `results` gets its blocks in a row."""
+    """Run `body` on each block of a result of this `shape`. `results` gets the blocks."""
     (rows, width), edges = shape, operands.pop("edges")
     count = min(edges.size - 1, rows)
-    cut = blocks.for_product(call, count, ceil_div(rows, count), width, call.main.shape[1], **hints)
+    cut = blocks.for_product(call, count, ceil_div(rows, count), width, call.main.shape[1], totals)
     plan = groups.schedule(edges, rows, cut.rows)
     matrices = next(array.shape[0] for array in operands.values() if array.ndim == 3)
     tiles, across = plan.first.size, ceil_div(width, cut.columns)
@@ -81,7 +81,7 @@ def over_tiles(
             when((first < end) & ~has_matrix, clear)
 
     arrays = operands | plan._asdict()
-    return start(launch, call, each, tiles * across, cut, arrays, results(across))
+    return start(launch, call, each, tiles * across, cut, arrays, results(cut))
 
 
 def _product(program: Program, tile: Tile) -> None:

@@ -5,16 +5,19 @@ tokens' order. So they mean the same however a mesh has split the tokens.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.matrix_ops.blocks import Blocks
 from jaxfused._kernels.matrix_ops.grouped import Tile, over_tiles
 from jaxfused._kernels.matrix_ops.program import Lanes, Program, multiplying, shaped
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Launch
+from jaxfused._kernels.tiles.tiling import ceil_div
 
 
 def _pairs(program: Program, tile: Tile) -> tuple[jax.Array, Lanes]:
@@ -54,28 +57,31 @@ def _hidden_gradient(program: Program, tile: Tile) -> None:
         down = program.load("down", inner, tile.columns, tile.matrix, transposed=True)
         return [program.load("dy", tokens, inner), down]
 
-    [dhidden] = program.products(factors, program.arrays["dy"].shape[1], program.zeros(tile.rows))
-    weights, dweights = widen(program.read("weights", pairs))[:, None], jnp.zeros(pairs.shape, "f4")
-    for columns, strip in program.strips(dhidden, tile.column_block, program.arrays["raised"]):
+    [total] = program.products(factors, program.arrays["dy"].shape[1], program.zeros(tile.rows))
+    weights = widen(program.read("weights", pairs))[:, None]
+
+    def finish(number: Any, columns: Lanes, dhidden: jax.Array) -> None:
         saved = (widen(program.load(name, Lanes(pairs), columns)) for name in names)
         hidden, *slopes = program.call.options["activation"].with_slopes(*saved, hardware=program)
         # dy . (hidden @ down) is (dy @ down.T) . hidden, so the experts' results need not be kept.
-        terms = strip * hidden
+        terms = dhidden * hidden
         if columns.exist is not None:
             terms = jnp.where(columns.exist[None, :], terms, 0)
-        dweights += terms.sum(1)
+        at = program.offset(pairs) * program.arrays["dweights"].shape[1] + number
+        program.write("dweights", at, tile.rows.exist, terms.sum(1))
         program.store("weighted", tile.rows, columns, hidden * weights)
         for name, slope in zip(names, slopes, strict=True):
-            program.store(f"d{name}", tile.rows, columns, strip * weights * slope)
-    at = program.offset(pairs) * program.arrays["dweights"].shape[1] + tile.column_block
-    program.write("dweights", at, tile.rows.exist, dweights)
+            program.store(f"d{name}", tile.rows, columns, dhidden * weights * slope)
+
+    program.over_strips(total, tile.column_block, program.arrays["raised"].shape[1], finish)
 
 
 def _run_backward(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     rows, width = call.results["weighted"].shape
 
-    def results(across: int) -> dict[str, jax.ShapeDtypeStruct]:
-        return {**call.results, "dweights": jax.ShapeDtypeStruct((rows, across), jnp.float32)}
+    def results(cut: Blocks) -> dict[str, jax.ShapeDtypeStruct]:
+        by_strip = jax.ShapeDtypeStruct((rows, ceil_div(width, cut.strip)), jnp.float32)
+        return {**call.results, "dweights": by_strip}
 
     arrays = shaped(call, operands)
     found = over_tiles(call, arrays, launch, _hidden_gradient, (rows, width), results)

@@ -35,7 +35,8 @@ class _Token:
     def slots(self) -> Iterator[tuple[Any, jax.Array, jax.Array, Any]]:
         """Each one's pair, its row, whether it is real, and its weight."""
         program, k = self.program, self.program.arrays["places"].shape[1]
-        count = program.read("count", 0)
+        rows = program.arrays["rows" if program.has("rows") else "out"].shape[0]
+        count = jnp.minimum(program.read("count", 0), rows)
         for pair in (self.token * k + slot for slot in range(k)):
             row = program.read("places", pair)
             weight = widen(program.read("weights", pair)) if program.has("weights") else 1

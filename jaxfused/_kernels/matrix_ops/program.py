@@ -25,7 +25,10 @@ class Lanes(NamedTuple):
 
 
 def lanes(first: Any, count: int, end: Any = None) -> Lanes:
-    """`count` positions from `first`, which is a multiple of `count` if `end` is a number."""
+    """`count` positions from `first`, of which those exist that are before `end`.
+
+    If that is a number, `first` must be a multiple of `count` and lie before it.
+    """
     at = first + lax.iota(jnp.int32, count)
     fits = end is None or (isinstance(end, int) and end % count == 0)
     return Lanes(at, None if fits else at < end)
@@ -96,15 +99,23 @@ class Program(Arithmetic):
     def zeros(self, rows: Lanes) -> jax.Array:
         return jnp.zeros((rows.at.size, self.blocks.columns), jnp.float32)
 
-    def strips(self, total: jax.Array, block: Any, like: Any) -> list[tuple[Lanes, jax.Array]]:
-        """A block of columns of an array `like`, in parts whose temporaries fit the registers."""
+    def over_strips(
+        self, total: jax.Array, block: Any, end: int, work: Callable[[Any, Lanes, jax.Array], None]
+    ) -> None:
+        """Give `work` each strip of a block of columns: its number, its columns and its values."""
         parts, (height, width) = [total], total.shape
         while width > self.blocks.strip:
             width //= 2
             halved = (part.reshape(height, 2, width).transpose(0, 2, 1) for part in parts)
             parts = [half for pair in halved for half in jnp.unstack(pair, axis=2)]
-        first = block * total.shape[1]
-        return [(lanes(first + n * width, width, like.shape[-1]), p) for n, p in enumerate(parts)]
+        for within, part in enumerate(parts):
+            number = block * len(parts) + within
+            own = functools.partial(work, number, lanes(number * width, width, end), part)
+            # The last block's last strips may lie wholly past the end.
+            if within * width > (end - 1) % total.shape[1]:
+                when(number * width < end, own)
+            else:
+                own()
 
     def added(self, totals: Sequence[jax.Array], left: jax.Array, *rights: jax.Array) -> Totals:
         exact = self.call.options["precision"] == lax.Precision.HIGHEST

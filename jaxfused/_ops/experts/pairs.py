@@ -157,9 +157,7 @@ class _Pairs(MatrixOp):
         return "rows", "slots", "sizes"
 
     def _run(self, apply: Apply, step: Any, sizes: jax.Array, **operands: jax.Array) -> Arrays:
-        rows = operands["rows"].shape[0] if "rows" in operands else operands["places"].size
-        count = jnp.minimum(sizes.sum(keepdims=True, dtype=jnp.int32), rows)
-        return apply(step(self.name), **operands, count=count)
+        return apply(step(self.name), **operands, count=sizes.sum(keepdims=True, dtype=jnp.int32))
 
 
 @dataclass(frozen=True)
