@@ -82,7 +82,9 @@ def _with_collectives(ctx: Context, request: Request) -> Request:
     }
     over = explain.over(request.op.shared_axes)
     added = [f"adds {kind} {over}" for primitive, kind in kinds.items() if primitive in text]
-    return dataclasses.replace(request, collectives=(*request.collectives, *added))
+    return dataclasses.replace(
+        request, collectives=tuple(dict.fromkeys((*request.collectives, *added)))
+    )
 
 
 def _describe(ctx: Context, request: Request) -> Call:

@@ -233,9 +233,9 @@ def precision(value: Any = None) -> lax.Precision:
 
 def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> Any:
     """In which dtype they are multiplied. Wider weights are a master copy, and are rounded."""
-    narrow = (weight.dtype for weight in weights if weight.dtype.itemsize <= tokens.dtype.itemsize)
+    alike = (weight.dtype for weight in weights if weight.dtype.itemsize == tokens.dtype.itemsize)
     with standard_promotion():
-        return jnp.result_type(tokens.dtype, *narrow)
+        return jnp.result_type(tokens.dtype, *alike)
 
 
 def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:

@@ -219,7 +219,7 @@ class TemperatureBackward(_Distribution):
         return {"dtemperature": dscale * -(scale * scale)}
 
 
-def _plain(logits: jax.Array, labels: jax.Array, temperature: float) -> LogProbs:
+def plain(logits: jax.Array, labels: jax.Array, temperature: float) -> LogProbs:
     logs = jax.nn.log_softmax(logits / temperature)
     return LogProbs(
         jnp.take_along_axis(logs, labels[:, None], -1)[:, 0],
@@ -230,7 +230,7 @@ def _plain(logits: jax.Array, labels: jax.Array, temperature: float) -> LogProbs
 
 self_check.add(
     log_probs,
-    _plain,
+    plain,
     lambda n: [normal(32 * n, 32768), integers(32 * n, below=32768)],
     temperature=0.7,
 )

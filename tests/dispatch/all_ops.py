@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxfused
+from jaxfused._ops.loss_head import head
 from tests.dispatch import ops, plain
 from tests.dispatch.ops import MATRIX_SIZES, Op, labels
 
@@ -65,6 +67,12 @@ def plain_combine(rows, weights, indices):
     return jnp.where(((indices >= 0) & (indices < EXPERTS))[..., None], own, 0).sum(1)
 
 
+def in_chunks(*arguments, **options):
+    """The loss as it runs on many tokens, with its gradients made in the forward pass."""
+    with mock.patch.object(head, "ON_A_GPU", head.Chunking(32, 0)):
+        return jaxfused.linear_cross_entropy(*arguments, **options)
+
+
 def _scaled(fn):
     """Products of several normal factors would be too large for the tests' sines."""
     return lambda x, *rest, **how: fn(x * 0.25, *rest, **how)
@@ -74,7 +82,7 @@ _MATRIX_OPS = [
     LossOp(
         "linear_cross_entropy",
         "linear_cross_entropy",
-        lambda x, kernel, labels, bias, weights, **how: jaxfused.linear_cross_entropy(
+        lambda x, kernel, labels, bias, weights, **how: in_chunks(
             x, kernel, labels, bias=bias, weights=1 + weights * weights, **how
         ),
         lambda x, kernel, labels, bias, weights: jnp.average(

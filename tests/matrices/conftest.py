@@ -1,6 +1,5 @@
 """Settings for the tests of the ops on matrices."""
 
-import jax
 import pytest
 
 from jaxfused._ops.loss_head import head
@@ -14,7 +13,4 @@ def _always(exact_products):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Chunks of 16 tokens, or twice the features, so that small inputs have several."""
-    monkeypatch.setattr(head.Projection, "most_tokens", property(lambda p: max(16, 2 * p.features)))
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+    monkeypatch.setattr(head, "ON_A_GPU", head.Chunking(16, 0))

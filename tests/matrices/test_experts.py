@@ -180,6 +180,41 @@ def test_an_activation_with_a_learned_parameter(implementation):
     assert_close(inside, outside, slack=10)
 
 
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.tanh(x)
+
+
+straight_through.defjvps(lambda tangent, *_: tangent)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        straight_through,
+        lambda x: x * jax.lax.stop_gradient(x),
+        lambda x: jnp.where(jnp.logical_not(True), x, jnp.minimum(x * x, jnp.divide(1.0, 0.0))),
+        "keyed",
+    ],
+    ids=["custom_jvp", "stop_gradient", "constants", "key"],
+)
+def test_an_activation_keeps_its_own_rules(activation):
+    x, matrices, key = normal((3, 4)), normal((1, 4, 4), std=0.5), jax.random.key(0)
+    if activation == "keyed":
+        activation = lambda x: x * jax.random.uniform(key)  # noqa: E731
+
+    def ours(scale):
+        routing = np.ones((3, 1), np.float32), np.zeros((3, 1), np.int32)
+        y = mixture_of_experts(scale * x, *routing, None, matrices, matrices, activation=activation)
+        return (y * y).sum()
+
+    def plain(scale):
+        return ((activation(scale * x @ matrices[0]) @ matrices[0]) ** 2).sum()
+
+    found = (jax.jit(jax.value_and_grad(jax.grad(f)))(1.0) for f in (ours, plain))
+    assert_close(*map(np.array, found), slack=10)
+
+
 def test_float32_experts_beside_bfloat16_tokens(implementation):
     arguments = layer()
     arguments["x"] = arguments["x"].astype("bfloat16")

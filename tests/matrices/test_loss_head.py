@@ -78,6 +78,7 @@ def test_several_chunks(op, options, tokens, implementation):
     check(op, implementation, through=lambda fn: fn, bias=normal(41), **arguments)
 
 
+@pytest.mark.usefixtures("small_chunks")
 @each_head
 @pytest.mark.parametrize("tokens", [9, 90])
 def test_a_float32_kernel_beside_bfloat16_tokens(op, tokens, implementation):
@@ -168,13 +169,15 @@ def test_the_gradient_is_rounded_once(implementation):
         ([20, 0], {}, math.exp(-20), [-math.exp(-20), math.exp(-20)]),
     ],
 )
-@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("tokens", [1, 32])
+@pytest.mark.usefixtures("small_chunks")
 def test_hard_rows(logits, options, loss, gradient, tokens, implementation):
     found, dkernel = _summed(implementation, [[1]] * tokens, [logits], **options)
     assert_close(found / tokens, loss, tolerance=1e-4)
     assert_close(dkernel / tokens, [gradient], tolerance=1e-4)
 
 
+@pytest.mark.usefixtures("small_chunks")
 def test_small_float16_gradients_survive_loss_scaling(implementation):
     arguments = head((200,), 8, 2000, "float16") | dict(weights=np.float32([2**-20]))
     check(linear_cross_entropy, implementation, **arguments, reduction="sum", cotangent=2.0**20)
@@ -199,7 +202,7 @@ def test_memory_does_not_follow_the_tokens(op):
         (linear_log_probs, 200, {}, 4),
     ],
 )
-def test_how_many_products_a_gradient_takes(op, tokens, reduction, products):
+def test_how_many_products_a_gradient_takes(op, tokens, reduction, products, small_chunks):
     x, kernel, labels = jax.device_put(
         list(head((tokens,), 32, 512).values()), jax.devices("cpu")[0]
     )
@@ -210,8 +213,22 @@ def test_how_many_products_a_gradient_takes(op, tokens, reduction, products):
     def count(fn):
         return jax.jit(fn).lower(x, kernel, labels).compile().as_text().count(" dot(")
 
-    assert count(loss) == 1
-    assert 3 <= count(jax.value_and_grad(loss, (0, 1))) <= products
+    copies = 1 if tokens < 64 else 2  # The first of several chunks comes before the loop.
+    assert count(loss) == copies
+    assert copies * 3 <= count(jax.value_and_grad(loss, (0, 1))) <= copies * products
+
+
+def test_a_scan_over_short_sequences_keeps_no_gradient_for_each():
+    def temporary(steps):
+        def loss(kernel, x, labels):
+            return jax.lax.map(
+                lambda a: linear_cross_entropy(a[0], kernel, a[1]), (x, labels)
+            ).sum()
+
+        arrays = normal((16, 32_768)), normal((steps, 512, 16)), np.zeros((steps, 512), np.int32)
+        return jax.jit(jax.grad(loss)).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary(64) - temporary(2) < 4 * 16 * 32_768 * 4
 
 
 def test_a_frozen_kernel_gets_no_gradient():

@@ -18,7 +18,6 @@ class Blocks:
     depth: int = 1  # Inner positions in a step of the product.
     warps: int = 4
     stages: int = 1
-    band: int = 16  # Blocks of rows that take their columns together.
 
     @property
     def strip(self) -> int:

@@ -49,12 +49,12 @@ def over_tiles(
     results: Callable[[blocks.Blocks], Types],
     totals: int = 1,
 ) -> Arrays:
-    """Run `body` on each block of a result of this `shape`. `results` gets the blocks."""
+    """Run `body` on each block of a result of this `shape`. `results` makes their types."""
     (rows, width), edges = shape, operands.pop("edges")
     count = min(edges.size - 1, rows)
     cut = blocks.for_product(call, count, ceil_div(rows, count), width, call.main.shape[1], totals)
     plan = groups.schedule(edges, rows, cut.rows)
-    matrices = next(array.shape[0] for array in operands.values() if array.ndim == 3)
+    stacked = next(array.shape[0] for array in operands.values() if array.ndim == 3)
     tiles, across = plan.first.size, ceil_div(width, cut.columns)
 
     @functools.wraps(body)
@@ -63,8 +63,8 @@ def over_tiles(
         first, end, group = (program.read(name, number) for name in plan._fields)
         matrix = program.read("matrices", group) if program.has("matrices") else group
         columns = lanes(column * cut.columns, cut.columns, width)
-        has_matrix = (matrix >= 0) & (matrix < matrices)
-        program.unknown_zero = first >> 31
+        has_matrix = (matrix >= 0) & (matrix < stacked)
+        program.unknown_zero = first >> 31  # No row is negative.
 
         def multiply(height: int) -> None:
             own = lanes(first, height, end)

@@ -19,6 +19,8 @@ from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Launch
 from jaxfused._kernels.tiles.tiling import ceil_div
 
+PRE_ACTIVATIONS = {"gate": "gated", "up": "raised"}
+
 
 def _pairs(program: Program, tile: Tile) -> tuple[jax.Array, Lanes]:
     """Row `r` is the pair `order[r]` of a token and one of its `k` slots."""
@@ -27,7 +29,7 @@ def _pairs(program: Program, tile: Tile) -> tuple[jax.Array, Lanes]:
 
 
 def _hidden(program: Program, tile: Tile) -> None:
-    names = {"gate": "gated", "up": "raised"} if program.has("gate") else {"up": "raised"}
+    names = {name: saved for name, saved in PRE_ACTIVATIONS.items() if program.has(name)}
     pairs, tokens = _pairs(program, tile)
 
     def factors(inner: Lanes) -> list[jax.Array]:
@@ -50,7 +52,7 @@ def _run_forward(call: Call, operands: Arrays, launch: Launch) -> Arrays:
 
 
 def _hidden_gradient(program: Program, tile: Tile) -> None:
-    names = ["gated", "raised"] if program.has("gated") else ["raised"]
+    names = list(filter(program.has, PRE_ACTIVATIONS.values()))
     pairs, tokens = _pairs(program, tile)
 
     def factors(inner: Lanes) -> list[jax.Array]:

@@ -58,10 +58,10 @@ class _Logits(NamedTuple):
         program.write(name, at, self.rows.exist, values)
 
 
-def _logits(program: Program, across: int) -> _Logits:
+def _logits(program: Program, column_blocks: int) -> _Logits:
     cut, options, (tokens, features) = program.blocks, program.call.options, program.call.main.shape
     width = _width(program.call)
-    row, column = program.place(ceil_div(tokens, cut.rows), across)
+    row, column = program.place(ceil_div(tokens, cut.rows), column_blocks)
     rows = lanes(row * cut.rows, cut.rows, tokens)
     columns = lanes(column * cut.columns, cut.columns, width)
 
@@ -74,7 +74,7 @@ def _logits(program: Program, across: int) -> _Logits:
         values += widen(program.read("bias", *columns))[None, :]
     values, slopes = capped(program, values, options["softcap"])
     is_class = None
-    if options["classes"] < across * cut.columns:
+    if options["classes"] < column_blocks * cut.columns:
         is_class = (columns.at < options["classes"])[None, :]
         values = jnp.where(is_class, values, -jnp.inf)
     is_label = columns.at[None, :] == program.read("labels", *rows)[:, None]
@@ -91,7 +91,7 @@ def _peaks(logits: _Logits) -> jax.Array:
 
 
 def _guess(program: Program) -> None:
-    logits = _logits(program, across=1)
+    logits = _logits(program, column_blocks=1)
     logits.store_per_row(program, "peak", _peaks(logits))
 
 
@@ -121,17 +121,17 @@ def _statistics(program: Program) -> None:
 
 def _rescale(program: Program) -> None:
     """Multiply the blocks of one row by their `factors`, unless those are all 1."""
-    length, (across, tokens) = program.blocks.columns, program.arrays["factors"].shape
+    length, (column_blocks, tokens) = program.blocks.columns, program.arrays["factors"].shape
     width = program.arrays["masses"].shape[1]
 
     def step(number: Any, _: None) -> None:
-        own = lanes(number * _RESCALED_AT_ONCE, _RESCALED_AT_ONCE, across)
+        own = lanes(number * _RESCALED_AT_ONCE, _RESCALED_AT_ONCE, column_blocks)
         factors = program.read("factors", own.at * tokens + program.number, own.exist)
         columns = own.at[:, None] * length + lanes(0, length).at[None, :]
         at, exist = program.offset(program.number) * width + columns, columns < width
         program.write("rescaled", at, exist, program.read("masses", at, exist) * factors[:, None])
 
-    steps = ceil_div(across, _RESCALED_AT_ONCE)
+    steps = ceil_div(column_blocks, _RESCALED_AT_ONCE)
     when(program.read("moves", program.number) != 0, lambda: loop(steps, step, None))
 
 
@@ -147,7 +147,11 @@ def _blocks_of_a_row(call: Call) -> Row:
 
 
 def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    operands, row, (cut, down, across) = shaped(call, operands), _blocks_of_a_row(call), _cut(call)
+    operands, row, (cut, down, column_blocks) = (
+        shaped(call, operands),
+        _blocks_of_a_row(call),
+        _cut(call),
+    )
     run, tokens = functools.partial(start, launch, call), call.main.shape[0]
 
     def per_block(blocks: int) -> jax.ShapeDtypeStruct:
@@ -156,8 +160,8 @@ def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     if "masses" in call.results:
         first = run(_guess, down, cut, operands, {"peak": per_block(1)})
         operands["guess"] = row.peak(first["peak"])
-    results = {n: per_block(across) if r.ndim == 1 else r for n, r in call.results.items()}
-    parts = run(_statistics, down * across, cut, operands, results)
+    results = {n: per_block(column_blocks) if r.ndim == 1 else r for n, r in call.results.items()}
+    parts = run(_statistics, down * column_blocks, cut, operands, results)
 
     peak, coldness = row.peak(parts["peak"]), operands.get("coldness", 1)
     gaps = (parts["peak"] - peak) * coldness
@@ -166,7 +170,7 @@ def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     if "moment" in parts:
         terms["moment"] = (parts["moment"] + parts["others"] * gaps.clip(UNDERFLOW)) * factors
     if "spread" in parts:
-        left = call.options["classes"] - cut.columns * jnp.arange(across, dtype=jnp.int32)
+        left = call.options["classes"] - cut.columns * jnp.arange(column_blocks, dtype=jnp.int32)
         terms["spread"] = parts["spread"] + gaps * left.clip(0, cut.columns)[:, None]
     if "masses" in parts:
         arrays = {"masses": parts["masses"], "factors": factors}
@@ -183,18 +187,20 @@ def _gradient(program: Program) -> None:
     coldness = per_row("coldness") if program.has("coldness") else 1
     logs = (logits.values - per_row("peak")) * coldness - per_row("log_total")
     probabilities, logs = program.exp(logs), jnp.maximum(logs, UNDERFLOW)
-    slopes = probabilities * (per_row("flat") + per_row("tilt") * logs)
+    dlogits = probabilities * (per_row("flat") + per_row("tilt") * logs)
     if program.has("moment"):
-        logits.store_per_row(program, "moment", (slopes * logs).sum(1))
-    slopes = jnp.where(logits.is_label, slopes + per_row("at_label"), slopes)
-    program.store("dlogits", logits.rows, logits.columns, slopes * coldness * logits.slopes)
+        logits.store_per_row(program, "moment", (dlogits * logs).sum(1))
+    dlogits = jnp.where(logits.is_label, dlogits + per_row("at_label"), dlogits)
+    program.store("dlogits", logits.rows, logits.columns, dlogits * coldness * logits.slopes)
 
 
 def _run_gradient(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    (cut, down, across), results = _cut(call), dict(call.results)
+    (cut, down, column_blocks), results = _cut(call), dict(call.results)
     if "moment" in results:
-        results["moment"] = jax.ShapeDtypeStruct((across, call.main.shape[0]), jnp.float32)
-    found = start(launch, call, _gradient, down * across, cut, shaped(call, operands), results)
+        results["moment"] = jax.ShapeDtypeStruct((column_blocks, call.main.shape[0]), jnp.float32)
+    found = start(
+        launch, call, _gradient, down * column_blocks, cut, shaped(call, operands), results
+    )
     if "moment" in found:
         found["moment"] = _blocks_of_a_row(call).sum(found["moment"])
     return found

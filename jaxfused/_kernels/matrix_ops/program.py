@@ -15,6 +15,7 @@ from jaxfused._kernels.tiles.machine import Arithmetic, Kernel, Launch, Machine,
 from jaxfused._kernels.tiles.tiling import ceil_div
 
 Totals = tuple[jax.Array, ...]
+_BAND = 16  # Blocks of rows that take their columns together.
 
 
 class Lanes(NamedTuple):
@@ -62,7 +63,7 @@ class Program(Arithmetic):
         Programs go down a band of rows before they go across, so that those which run together
         find both of their factors in the L2 cache.
         """
-        height = min(self.blocks.band, rows)
+        height = min(_BAND, rows)
         band, within = divide(self.number if number is None else number, height * columns)
         if rows % height:
             own = jnp.minimum(rows - band * height, height)
@@ -70,9 +71,9 @@ class Program(Arithmetic):
         column, row = divide(within, height)
         return band * height + row, column
 
-    def read(self, name: str, at: Any, exist: Mask = None, fill: Any = 0) -> jax.Array:
+    def read(self, name: str, at: Any, exist: Mask = None) -> jax.Array:
         """Elements of a vector."""
-        return self.machine.load(name, self.offset(at), exist, fill)
+        return self.machine.load(name, self.offset(at), exist, 0)
 
     def write(self, name: str, at: Any, exist: Mask, values: jax.Array) -> None:
         self.machine.store(name, self.offset(at), values, exist)

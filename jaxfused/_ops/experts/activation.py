@@ -1,5 +1,6 @@
 """A user's activation and its slope, as a list of operations that a kernel can run."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from jaxfused._kernels.tiles.machine import Arithmetic
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 # These leave every element as it is. Only constants are broadcast.
-_COPIES = ("broadcast_in_dim", "copy", "pvary", "reshard", "stop_gradient")
+_COPIES = ("broadcast_in_dim", "copy", "pvary", "reshard")
 _OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "sub"
 _OF_LAX = "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -23,11 +24,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _OF_LAX},
     **{"add_any": operator.add, "div": operator.truediv, "max": jnp.maximum, "min": jnp.minimum},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
+    "stop_gradient": lax.stop_gradient,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "select_n": lambda which, false, true: jnp.where(which, true, false),
-    "convert_element_type": lambda x, dtype: jnp.asarray(x).astype(dtype),
-    "integer_pow": lambda x, power: x**power if power > 0 else 1 / x**-power if power else 1.0,
+    "convert_element_type": lambda x, dtype: x.astype(dtype),
+    "integer_pow": lambda x, power: (
+        x**power if power > 0 else 1 / x**-power if power else jnp.ones_like(x)
+    ),
 }
 _PARAMETERS = {"convert_element_type": "new_dtype", "integer_pow": "y"}
 
@@ -54,18 +58,36 @@ class Activation:
         self, first: jax.Array, raised: Any = None, *, hardware: Arithmetic | None = None
     ) -> Sequence[jax.Array]:
         """An expert's middle from its pre-activations, and then its slope in each of them."""
-        functions, values = dict(_FUNCTIONS), [first]
+        value, slope = self._run(first, hardware) if hardware else _differentiable(self, first)
+        return (value, slope) if raised is None else (value * raised, slope * raised, value)
+
+    def _run(self, x: jax.Array, hardware: Arithmetic | None = None) -> tuple[Any, Any]:
+        functions, values = dict(_FUNCTIONS), [x]
         if hardware:
             functions |= {name: getattr(hardware, name) for name in ("erfc", "exp", "logistic")}
             functions["erf"] = lambda x: 1 - hardware.erfc(x)
 
         def read(argument: Any) -> Any:
-            return values[argument.number] if isinstance(argument, _Earlier) else argument
+            if isinstance(argument, _Earlier):
+                return values[argument.number]
+            return jnp.asarray(argument) if isinstance(argument, np.generic) else argument
 
         for name, *arguments in self.operations:
             values.append(functions[name](*map(read, arguments)))
-        value, slope = (jnp.broadcast_to(read(a), first.shape) for a in (self.value, self.slope))
-        return (value, slope) if raised is None else (value * raised, slope * raised, value)
+        value, slope = (jnp.broadcast_to(read(a), x.shape) for a in (self.value, self.slope))
+        return value, slope
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(activation: Activation, x: jax.Array) -> tuple[Any, Any]:
+    """The operations have lost the function's own rules for derivatives. Its slope has them."""
+    return activation._run(x)
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(activation: Activation, primals: Any, tangents: Any) -> Any:
+    (value, slope), (_, dslope) = jax.jvp(activation._run, primals, tangents)
+    return (value, slope), (slope * tangents[0], dslope)
 
 
 def traced(function: Callable[..., Any], hidden: Any, dtype: Any) -> Activation | None:
@@ -94,18 +116,20 @@ def _checked(function: Callable[..., Any], x: jax.Array) -> jax.Array:
     return result.astype(x.dtype)
 
 
-def _number(constant: Any) -> Any:
-    if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
+def _number(constant: Any, aval: Any) -> np.generic:
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    if isinstance(constant, jax.core.Tracer) or aval.ndim or is_key:
         raise _Foreign
-    return np.asarray(constant).item()
+    return np.asarray(constant, aval.dtype)[()]  # type: ignore[return-value]
 
 
 def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[Any]:
-    known = dict(zip(closed.jaxpr.constvars, map(_number, closed.consts), strict=True))
+    constants = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+    known: dict[Any, Any] = {var: _number(constant, var.aval) for var, constant in constants}
     known |= zip(closed.jaxpr.invars, arguments, strict=True)
 
     def read(atom: Any) -> Any:
-        return _number(atom.val) if isinstance(atom, Literal) else known[atom]
+        return _number(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
     for eqn in closed.jaxpr.eqns:
         name, params, inputs = eqn.primitive.name, eqn.params, list(map(read, eqn.invars))

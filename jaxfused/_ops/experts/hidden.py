@@ -10,12 +10,11 @@ from jax import lax
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.matrix_ops import hidden as kernels
+from jaxfused._kernels.matrix_ops.hidden import PRE_ACTIVATIONS
 from jaxfused._kernels.row import widen
 from jaxfused._ops.experts.activation import Activation
 from jaxfused._ops.experts.products import grouped
 from jaxfused._ops.rows import take_rows
-
-PRE_ACTIVATIONS = {"gate": "gated", "up": "raised"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class _Middle(Step):
         return take_rows(x, order // jax.core.max_dim(self.k, 1))
 
 
-def _unsorted(rows: jax.Array, order: jax.Array) -> jax.Array:
+def _by_token(rows: jax.Array, order: jax.Array) -> jax.Array:
     return jnp.zeros_like(rows).at[order].set(rows, unique_indices=True)
 
 
@@ -48,7 +47,7 @@ class Hidden(_Middle):
             if name in weights
         }
         hidden, *_ = self.activation.with_slopes(*products.values())
-        saved = {n: _unsorted(p.astype(x.dtype), order) for n, p in products.items() if self.saves}
+        saved = {n: _by_token(p.astype(x.dtype), order) for n, p in products.items() if self.saves}
         return saved | {"hidden": hidden.astype(x.dtype)}
 
 
@@ -73,4 +72,4 @@ class HiddenGradient(_Middle):
         own = take_rows(weights[:, None], real).astype(hidden.dtype)
         rows = {f"d{n}": dhidden * own * slope for n, slope in zip(names, slopes, strict=True)}
         rows = {name: a.astype(dy.dtype) for name, a in (rows | {"weighted": hidden * own}).items()}
-        return rows | {"dweights": _unsorted((dhidden * hidden).sum(1), order)}
+        return rows | {"dweights": _by_token((dhidden * hidden).sum(1), order)}

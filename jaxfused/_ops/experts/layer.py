@@ -14,11 +14,12 @@ from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.matrix_ops.groups import edges_of
+from jaxfused._kernels.matrix_ops.hidden import PRE_ACTIVATIONS
 from jaxfused._kernels.row import Row
 from jaxfused._ops import checks, self_check
 from jaxfused._ops.dispatch_plan import Plan, dispatch_plan
 from jaxfused._ops.experts.activation import Activation, traced
-from jaxfused._ops.experts.hidden import PRE_ACTIVATIONS, Hidden, HiddenGradient
+from jaxfused._ops.experts.hidden import Hidden, HiddenGradient
 from jaxfused._ops.experts.pairs import Collect, combine, dispatch
 from jaxfused._ops.experts.products import Outer, Product
 from jaxfused._ops.experts.ragged_dot import ragged_dot
@@ -26,7 +27,8 @@ from jaxfused._ops.rows import accumulator
 from jaxfused._ops.self_check import integers, normal
 
 _MATRICES = ("gate", "up", "down")
-_EXPERTS_FOR_A_PAIR = 8  # From which so few pairs share an expert that sorting them gains nothing.
+# With this many experts for each pair, few pairs share one, and sorting them gains nothing.
+_EXPERTS_FOR_A_PAIR = 8
 
 
 def mixture_of_experts(
@@ -148,7 +150,7 @@ def _unsorted(indices: jax.Array, experts: int) -> tuple[Arrays, Arrays]:
 
 @dataclass(frozen=True)
 class _Forward(_Experts):
-    """With the pre-activations, which JAX differentiates for derivatives of higher order."""
+    """If it `saves`, the pre-activations are results too, with derivatives from the reference."""
 
     name = "mixture_of_experts"
     is_per_token = True

@@ -16,11 +16,12 @@ from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.call import Arrays
 from jaxfused._ops import checks, self_check
 from jaxfused._ops.loss_head import head
-from jaxfused._ops.loss_head.head import Chunk, Head, Label, Projection
+from jaxfused._ops.loss_head.chunks import Chunk, Label, Projection
+from jaxfused._ops.loss_head.head import Head
 from jaxfused._ops.self_check import integers, normal
 
 _REDUCTIONS = ("none", "sum", "mean")
-_LEAST_GROWTH = 1e-6
+_LEAST_GROWTH = 1e-6  # The gradient is divided by its growth, which a z-loss can bring to 0.
 
 
 def linear_cross_entropy(
@@ -74,8 +75,6 @@ def linear_cross_entropy(
         counts = operands["counts"]
         operands["counts"] = weights != 0 if counts is None else counts & (weights != 0)
 
-    count, features = math.prod(tokens), operands["x"].shape[-1]
-    is_static = isinstance(count, int) and isinstance(features, int)
     op = Loss(
         len(tokens),
         transposed,
@@ -85,10 +84,21 @@ def linear_cross_entropy(
         checks.number("label_smoothing", label_smoothing, 0, 1),
         checks.number("z_loss", z_loss),
         summed_rank=0 if reduction == "none" else len(tokens),
-        eager=reduction != "none" and (not is_static or count > 2 * features),
+        ahead=reduction != "none"
+        and _has_chunks(operands["x"], operands["kernel"].shape[not transposed]),
     )
     loss = apply(op, implementation, **operands, weights=weights)["loss"]
-    return _mean(loss, count, operands["counts"], weights) if reduction == "mean" else loss
+    if reduction == "mean":
+        return _mean(loss, math.prod(tokens), operands["counts"], weights)
+    return loss
+
+
+def _has_chunks(x: jax.Array, classes: Any) -> bool:
+    """Whether a GPU would get more than one, as far as the types tell."""
+    sharding = jax.typeof(x).sharding
+    devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[:-1]))
+    tokens = math.prod(x.shape[:-1]) // devices
+    return not isinstance(tokens, int) or tokens > head.ON_A_GPU.most_tokens(x.shape[-1], classes)
 
 
 def _mean(loss: jax.Array, count: Any, counts: Any, weights: Any) -> jax.Array:
@@ -105,9 +115,9 @@ class _Loss(Head):
     smoothing: float
     z_loss: float
     summed_rank: int  # How many of the last axes of tokens the loss sums.
-    # Whether the forward pass makes the gradients too, for the backward pass to scale. That takes
-    # three products. For few tokens a float32 `dkernel` would be larger than their logits.
-    eager: bool
+    # Whether the forward pass makes the gradients too, for the backward pass to scale. That spares
+    # several chunks a fourth product, and keeps a float32 `dkernel` in between.
+    ahead: bool
 
     @property
     def layout(self) -> Mapping[str, str]:
@@ -116,7 +126,7 @@ class _Loss(Head):
 
     @property
     def summed(self) -> tuple[str, ...]:
-        return (*super().summed, *["loss"] * bool(self.summed_rank))
+        return (*super().summed, "loss") if self.summed_rank else super().summed
 
     def unflattened(self, results: Arrays, tokens: tuple[int, ...]) -> Arrays:
         results = super().unflattened(results, tokens)
@@ -127,7 +137,7 @@ class _Loss(Head):
     def _of_chunk(self, chunk: Chunk, with_masses: bool) -> Arrays:
         extras = ["spread"] * bool(self.smoothing) + ["masses"] * with_masses
         extras += ["slopes"] * bool(with_masses and self.smoothing and self.softcap)
-        name = Loss.name + "_with_gradients" * with_masses
+        name = f"{Loss.name}_with_gradients" if with_masses else Loss.name
         found, label = chunk.statistics(name, extras)
         losses, log_total = -label.log_prob, jnp.log(label.total)
         if self.smoothing:
@@ -185,14 +195,14 @@ class Loss(_Loss, Differentiable):
         op, operands = super().batched(mapped, operands)
         # Sequences that share a kernel would each keep a gradient of it.
         shares_kernel = "kernel" not in mapped
-        return dataclasses.replace(op, eager=self.eager and not shares_kernel), operands
+        return dataclasses.replace(op, ahead=self.ahead and not shares_kernel), operands
 
     def saving(self, wanted: Wanted) -> Any:
-        return self.turned_into(SavingLoss, wanted=_of_logits(wanted) if self.eager else ())
+        return self.turned_into(SavingLoss, wanted=_of_logits(wanted) if self.ahead else ())
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
         operands = "x", "kernel", "bias", "labels", "counts", "weights"
-        kept = ("dx", "dkernel", "dbias") if self.eager else operands
+        kept = ("dx", "dkernel", "dbias") if self.ahead else operands
         return (*kept, *["losses"] * ("weights" in wanted))
 
     def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
@@ -205,7 +215,7 @@ class Loss(_Loss, Differentiable):
         if "weights" in wanted:
             losses = kept.pop("losses")
             gradients["dweights"] = losses * spread(losses.ndim)
-        if self.eager:
+        if self.ahead:
             return gradients | {name: saved * spread(saved.ndim) for name, saved in kept.items()}
         if names := _of_logits(wanted):
             op = self.turned_into(LossBackward, wanted=names, rounds=True)

@@ -13,7 +13,8 @@ from jaxfused._kernels.matrix_ops.logits import UNDERFLOW
 from jaxfused._ops import checks, log_probs, self_check
 from jaxfused._ops.log_probs import LogProbs, checked_temperature
 from jaxfused._ops.loss_head import cross_entropy, head
-from jaxfused._ops.loss_head.head import Chunk, Head, Projection
+from jaxfused._ops.loss_head.chunks import Chunk, Projection
+from jaxfused._ops.loss_head.head import Head
 from jaxfused._ops.loss_head.logits import Gradient
 
 
@@ -140,7 +141,7 @@ class _Backward(Head):
 
 
 def _plain(x: jax.Array, kernel: jax.Array, labels: jax.Array, temperature: float) -> LogProbs:
-    return log_probs._plain(x @ kernel, labels, temperature)
+    return log_probs.plain(x @ kernel, labels, temperature)
 
 
 self_check.add(linear_log_probs, _plain, cross_entropy.inputs, temperature=0.7)

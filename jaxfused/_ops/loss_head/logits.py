@@ -50,7 +50,7 @@ class _Logits(Step):
         return jnp.where(positions(logits, 1) < self.classes, logits, -jnp.inf), slopes
 
 
-def _cooled(gaps: jax.Array, coldness: Any) -> jax.Array:
+def cooled(gaps: jax.Array, coldness: Any) -> jax.Array:
     """An impossible class is so at every temperature, and gives it no gradient."""
     if coldness is None:
         return gaps
@@ -77,7 +77,7 @@ class Statistics(_Logits):
     ) -> Arrays:
         logits, slopes = self._capped(x, kernel, bias)
         columns, peak = positions(logits, 1), Row(across=self.across).peak(logits)
-        is_label, gaps = columns == labels[:, None], _cooled(logits - peak, coldness)
+        is_label, gaps = columns == labels[:, None], cooled(logits - peak, coldness)
         masses, stored = jnp.where(is_label, 0, jnp.exp(gaps)), stored_dtype(x.dtype)
         extras = {
             "moment": lambda: self._sum(masses * jnp.maximum(gaps, UNDERFLOW)),
@@ -109,7 +109,7 @@ class Gradient(_Logits):
     ) -> Arrays:
         rows = {name: array[:, None] for name, array in per_row.items()}
         logits, cap_slopes = self._capped(x, kernel, bias)
-        logs = _cooled(logits - rows["peak"], coldness) - rows["log_total"]
+        logs = cooled(logits - rows["peak"], coldness) - rows["log_total"]
         probabilities, logs = jnp.exp(logs), jnp.maximum(logs, UNDERFLOW)
         slopes = probabilities * (rows["flat"] + rows["tilt"] * logs)
         results = {"moment": self._sum(slopes * logs)} if self.extras else {}
