@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ import jaxfused
 from jaxfused._ops.self_check import LINES, normal
 
 TOLERANCE = 1e-4
+# XLA would spend seconds on tuning each product.
+UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 LINE = "{:20} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
 
 
@@ -74,15 +77,27 @@ def microseconds(run: Callable[[], Any], calls: int) -> float:
     return 1e6 * min(burst() for _ in range(3)) / calls
 
 
-def check(case: Case, calls: int) -> tuple[bool, set[str]]:
-    """Print the case's line. Returns whether it is right, and why any call got no kernel."""
+class Prepared(NamedTuple):
+    case: Case
+    arguments: Any
+    records: Sequence[Any]
+    programs: list[Future[Any]]  # Ours, and then plain JAX's.
+
+
+def prepare(case: Case, pool: Executor) -> Prepared:
     results = floats(jax.eval_shape(case.plain, *case.inputs))
     cotangents = [normal(*result.shape, seed=seed) for seed, result in enumerate(results, 2)]
-    arguments = jax.device_put((case.inputs, cotangents))
-    program = jax.jit(both_directions, static_argnums=0)
-    fused, plain = (functools.partial(program, fn, *arguments) for fn in (case.fused, case.plain))
+    arguments, program = (case.inputs, cotangents), jax.jit(both_directions, static_argnums=0)
+    with jax.default_matmul_precision("highest"):  # TF32's errors would be over the tolerance.
+        records = jaxfused.explain(program, case.fused, *arguments)
+        lowered = [program.lower(fn, *arguments) for fn in (case.fused, case.plain)]
+    return Prepared(case, arguments, records, [pool.submit(x.compile, UNTUNED) for x in lowered])
 
-    records = jaxfused.explain(program, case.fused, *arguments)
+
+def check(prepared: Prepared, calls: int) -> tuple[bool, set[str]]:
+    """Print the case's line. Returns whether it is right, and why any call got no kernel."""
+    case, records, arguments = prepared.case, prepared.records, jax.device_put(prepared.arguments)
+    fused, plain = (functools.partial(each.result(), *arguments) for each in prepared.programs)
     errors = [
         max(float(error(*pair)) for pair in zip(actual, expected, strict=True))
         for actual, expected in zip(fused(), plain(), strict=True)
@@ -95,14 +110,16 @@ def check(case: Case, calls: int) -> tuple[bool, set[str]]:
         "x".join(map(str, case.inputs[0].shape)),
         ", ".join(dict.fromkeys(record.implementation for record in records)) or "xla",
         f"{errors[0]:.1e}",
-        f"{errors[1]:.1e}" if cotangents else "-",
+        f"{errors[1]:.1e}" if errors[1:] else "-",
         f"{fused_time:,.0f} us",
         f"{plain_time:,.0f} us",
         f"{plain_time / fused_time:.2f}x",
         "ok" if right else "WRONG",
     )
     print(line, flush=True)
-    return right, {record.reason for record in records if record.implementation == "xla"}
+    return right, {
+        r.reason.split("; a later step")[0] for r in records if r.implementation == "xla"
+    }
 
 
 def main() -> int:
@@ -115,14 +132,13 @@ def main() -> int:
     if probe.implementation == "xla":
         print(f"No kernels: {probe.reason}.")
     print("Errors are against plain JAX, relative to the row's size.")
-    print("Times are wall-clock, for forward and backward together.\n")
+    print("Times are wall-clock, for both directions, with products in full precision.\n")
     header = "op", "shape", "ran on", "error", "gradient", "jaxfused", "plain JAX", "speed-up", ""
-    print(LINE.format(*header).rstrip())
+    print(LINE.format(*header).rstrip(), flush=True)
 
-    with jax.default_matmul_precision(
-        "highest"
-    ):  # TF32 would hide an error a hundred times larger.
-        outcomes = {case.name: check(case, calls) for case in cases(millions)}
+    with ThreadPoolExecutor() as pool:  # Compiling takes most of the time.
+        every = [prepare(case, pool) for case in cases(millions)]
+    outcomes = {prepared.case.name: check(prepared, calls) for prepared in every}
     wrong = [name for name, (right, _) in outcomes.items() if not right]
     print()
     for reason in sorted({reason for _, reasons in outcomes.values() for reason in reasons}):

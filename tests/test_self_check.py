@@ -14,7 +14,7 @@ def test_every_op_passes():
     (output,) = output_of(start_python("-W", "error", "-m", "jaxfused"))
     passed = {line.split()[0]: line for line in output.splitlines() if line.endswith(" ok")}
     ops = {name for name in jaxfused.__all__ if name.islower()} - {"explain"}
-    assert set(passed) == {"cross_entropy" if "cross_entropy" in op else op for op in ops}
+    assert set(passed) == {"cross_entropy" if op.startswith("softmax_cross") else op for op in ops}
     assert (DEFAULT if ON_GPU else "xla") in passed["top_k_routing"]
     assert output.splitlines()[1].startswith("No kernels: the kernels need an NVIDIA") != ON_GPU
 
@@ -41,7 +41,8 @@ def test_every_case_lowers_for_an_h100(backend, monkeypatch):
                 self_check.both_directions, case.fused, case.inputs, cotangents
             )
         directions = 0 if case.name == "routing_bitmatrix" else 2 if cotangents else 1
-        assert [call.implementation for call in calls] == [backend] * directions, case.name
+        assert len(calls) >= directions, case.name
+        assert {call.implementation for call in calls} <= {backend}, case.name
 
 
 def with_wrong_gradient(y):

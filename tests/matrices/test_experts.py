@@ -39,6 +39,12 @@ def test_any_group_sizes(sizes, implementation):
     check(ragged_dot, implementation, **ragged(sizes, 300, 37, 45, "bfloat16"))
 
 
+def test_thousands_of_groups(implementation):
+    sizes = np.random.default_rng(0).integers(-40, 3, 3000)
+    check(ragged_dot, "xla", **ragged(sizes, 300, 2, 3))
+    check(ragged_dot, implementation, **ragged(sizes[:520], 50, 2, 3))
+
+
 @pytest.mark.parametrize("offset", [0, 2, 4, -1, MOST])
 def test_a_group_offset(offset, implementation):
     arguments = ragged((20, 9, 0, 30, 3))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jax import lax
+
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.tiles.tiling import ceil_div, clamp, next_power_of_two
 
@@ -35,12 +37,14 @@ def for_product(
 ) -> Blocks:
     """For `groups` products of about these sizes, of which a program adds up `totals` blocks."""
     card, item = call.card, call.main.dtype.itemsize
-    height = clamp(next_power_of_two(rows + rows // 4), _LEAST, _MOST_ROWS)
+    # Exact float32 has no tensor cores, and its unrolled multiply-adds would spill a large block.
+    exact = item == 4 and call.options["precision"] == lax.Precision.HIGHEST
+    height = clamp(next_power_of_two(rows + rows // 4), _LEAST, 64 if exact else _MOST_ROWS)
     streams = height <= _STREAMING_ROWS
     # Smaller blocks wait for the L2 cache: 128 by 128 is a quarter slower than 128 by 256. Those
     # take half of the registers, and three steps of them 144 KB.
     roomy = item == 2 and card.shared_bytes > 3 * (128 + 256) * _SWIZZLED_BYTES
-    widest = (256 if roomy else 128) // (2 if streams and roomy else totals)
+    widest = (256 if roomy else 64 if exact else 128) // (2 if streams and roomy else totals)
     width = clamp(next_power_of_two(columns), _LEAST, widest)
     down = groups * ceil_div(rows, height)
     while not streams and width > 64 and down * ceil_div(columns, width) < card.multiprocessors:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+_FEW = 512  # Groups that one launch can compare with one another sooner than several can search.
+
 
 class Schedule(NamedTuple):
     """For each tile, its rows and their group. The last tiles may have no rows."""
@@ -14,11 +16,22 @@ class Schedule(NamedTuple):
     group: jax.Array
 
 
+def _are_few(values: jax.Array) -> bool:
+    return not isinstance(values.size, int) or values.size <= _FEW
+
+
+def _running(values: jax.Array) -> jax.Array:
+    """`cumsum`, which JAX 0.11.2 cannot run on a CPU once it is exported for a GPU too."""
+    if _are_few(values):
+        return jnp.where(jnp.tri(values.size, dtype=bool), values, 0).sum(1, dtype=values.dtype)
+    return jax.lax.associative_scan(jnp.add, values)
+
+
 def edges_of(sizes: jax.Array, rows: Any) -> jax.Array:
     """Where each group starts, and the last one ends. Whatever the sizes, they ascend to `rows`."""
     sizes = jnp.clip(sizes, 0, rows).astype(jnp.uint32)
     if isinstance(rows, int) and sizes.size * rows < 2**32:
-        ends = jnp.minimum(jnp.cumsum(sizes), rows)
+        ends = jnp.minimum(_running(sizes), rows)
     else:  # The sum might wrap around.
         ends = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
     return jnp.pad(ends.astype(jnp.int32), (1, 0))
@@ -32,10 +45,12 @@ def most_tiles(rows: Any, groups: Any, height: int) -> Any:
 def schedule(edges: jax.Array, rows: Any, height: int) -> Schedule:
     starts, ends = edges[:-1], edges[1:]
     counts = (ends - starts + (height - 1)) // height
-    through = jnp.cumsum(counts, dtype=jnp.int32)
-    tiles = jnp.arange(most_tiles(rows, starts.size, height), dtype=jnp.int32)[:, None]
-    # Sums over a mask, in place of a search and three gathers, make this one fusion.
-    is_own = (tiles < through) & (tiles >= through - counts)
-    first = starts + (tiles - (through - counts)) * height
-    fields = first, jnp.minimum(first + height, ends), jnp.arange(starts.size, dtype=jnp.int32)
-    return Schedule(*(jnp.where(is_own, field, 0).sum(1, dtype=jnp.int32) for field in fields))
+    through = _running(counts)
+    tiles = jnp.arange(most_tiles(rows, starts.size, height), dtype=jnp.int32)
+    method = "compare_all" if _are_few(through) else "scan_unrolled"
+    group = jnp.minimum(jnp.searchsorted(through, tiles, "right", method=method), starts.size - 1)
+    end = ends[group]
+    first = jnp.where(
+        tiles < through[-1], starts[group] + (tiles - (through - counts)[group]) * height, end
+    )
+    return Schedule(first, jnp.minimum(first + height, end), group.astype(jnp.int32))
