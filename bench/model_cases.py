@@ -68,7 +68,7 @@ def decoding(name: str, config: decoder.Config, batch: int) -> Case:
     variables = jax.eval_shape(model.init, jax.random.key(0), ids, ids)
     params = jax.tree.map(lambda p: p.update(dtype=decoder.DTYPE), variables["params"])
     # The timer cannot donate, so references keep the cache's update in place.
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jnp.zeros(()).sharding
     cache = jax.tree.map(lambda c: c.update(sharding=device, is_ref=True), variables["cache"])
     arguments = (params, cache, ids.update(shape=(batch, 1)))
     return Case(name, f"decoding, batch {batch}", NEVER_SLOWER, run, arguments, config.vocabulary)

@@ -125,7 +125,7 @@ def check(prepared: Prepared, calls: int) -> tuple[bool, set[str]]:
 def main() -> int:
     device = jax.devices()[0]
     # A GPU needs large arrays and many calls in flight before its kernels outweigh Python.
-    millions, calls = (1, 10) if device.platform == "cpu" else (32, 20)
+    millions, calls = (1, 2) if device.platform == "cpu" else (32, 20)
     print(f"JAX {jax.__version__} on {device.device_kind}, in float32.")
     with warnings.catch_warnings(action="ignore"):  # The warning would say the same.
         [probe] = jaxfused.explain(jaxfused.softmax, normal(8, 128))

@@ -140,6 +140,11 @@ def _define(name, source, **scope):
     return scope[name]
 
 
+def _range(*bounds):
+    """Compiled, a loop's counter is a tensor."""
+    return (tl.full([], step, tl.int32) for step in range(*bounds))
+
+
 def _poisoned(type_):
     if jnp.issubdtype(type_.dtype, jnp.floating):
         return np.full(type_.size, np.nan, type_.dtype)
@@ -150,9 +155,8 @@ def interpret(kernel, source, operands):
     """The flat results of `source`, on flat NumPy operands."""
     stand_ins = {name: functools.partial(_elementwise, f) for name, f in _LIBDEVICE.items()}
     # The interpreter patches the modules that it finds among the function's globals.
-    function = _define(
-        kernel.name, source, libdevice=types.SimpleNamespace(**stand_ins), core=tl.core
-    )
+    scope = dict(libdevice=types.SimpleNamespace(**stand_ins), core=tl.core, range=_range)
+    function = _define(kernel.name, source, **scope)
     results = {name: _poisoned(type_) for name, type_ in kernel.results.items()}
     if kernel.in_place:
         results[next(iter(results))] = np.array(next(iter(operands.values())))

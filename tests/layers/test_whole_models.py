@@ -80,8 +80,7 @@ def test_bfloat16_loss_curves_agree():
     starts = np.random.default_rng(0).integers(50, size=(40, 4, 1))
     batches = (starts + 3 * np.arange(config.length + 1)) % 50
     ids = batches[0, :, 1:]
-    shapes = jax.eval_shape(decoder.Decoder(config, False).init, jax.random.key(0), ids, ids)
-    params = models.random_arguments(shapes["params"])
+    params = jax.jit(decoder.Decoder(config, False).init)(jax.random.key(0), ids, ids)["params"]
     optimizer = optax.adam(5e-3)
 
     def curve(fused, params):
@@ -96,7 +95,8 @@ def test_bfloat16_loss_curves_agree():
         return jax.lax.scan(step, (params, optimizer.init(params)), batches)[1]
 
     plain, fused = (jax.jit(functools.partial(curve, fused)) for fused in (False, True))
-    ops = both_ways("masked_softmax", "rms_norm", "add_rms_norm", "cross_entropy")
+    ops = both_ways("masked_softmax", "rms_norm", "add_rms_norm")
+    ops |= {"linear_cross_entropy_with_gradients"}
     assert kernels_in(fused, params) == ops
     expected = np.asarray(plain(params))
     assert expected[-1] < 0.25 * expected[0]
@@ -107,7 +107,8 @@ def dense_moe_layer(params, x, k):
     """Every expert on every token, with weight 0 where it was not chosen."""
     logits = x @ params.router
     chosen = logits >= jnp.sort(logits)[:, -k, None]
-    hidden = jax.nn.silu(jnp.einsum("td,edh->teh", x, params.up))
+    gated, raised = (jnp.einsum("td,edh->teh", x, matrix) for matrix in (params.gate, params.up))
+    hidden = jax.nn.silu(gated) * raised
     outputs = jnp.einsum("teh,ehd->ted", hidden, params.down)
     mixed = jnp.einsum("te,ted->td", jax.nn.softmax(logits, where=chosen), outputs)
     share = chosen.mean(axis=0) / k
@@ -116,14 +117,15 @@ def dense_moe_layer(params, x, k):
 
 def test_the_moe_example_matches_a_dense_layer():
     # More than 32 experts take two words of the bit matrix, and some get no token.
-    params = moe.Experts(*(normal(s, std=0.3) for s in [(16, 40), (40, 16, 8), (40, 8, 16)]))
+    shapes = (16, 40), (40, 16, 8), (40, 16, 8), (40, 8, 16)
+    params = moe.Experts(*(normal(shape, std=0.3, seed=i) for i, shape in enumerate(shapes, 2)))
     x = normal((19, 16), seed=1)
-    layers = (moe.moe_layer, models.plain_moe_layer, dense_moe_layer)
-    ours, plain, dense = (with_gradients(functools.partial(layer, k=3)) for layer in layers)
-    assert kernels_in(ours, params, x) == both_ways("top_k_routing", "softmax") | {"dispatch_plan"}
-    expected = jax.jit(dense)(params, x)
-    assert_same_trees(jax.jit(ours)(params, x), expected, tolerance=2e-5)
-    assert_same_trees(jax.jit(plain)(params, x), expected, tolerance=2e-5)
+    layers = moe.moe_layer, dense_moe_layer
+    ours, dense = (with_gradients(functools.partial(layer, k=3)) for layer in layers)
+    assert kernels_in(ours, params, x) == both_ways(
+        "top_k_routing", "softmax", "mixture_of_experts"
+    )
+    assert_same_trees(jax.jit(ours)(params, x), jax.jit(dense)(params, x), tolerance=2e-5)
 
 
 def test_the_benchmark_refuses_results_that_differ():

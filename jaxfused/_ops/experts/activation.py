@@ -25,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add_any": operator.add, "div": operator.truediv, "max": jnp.maximum, "min": jnp.minimum},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
     "stop_gradient": lax.stop_gradient,
+    "exp_neg_sq": lambda x: jnp.exp(-x * x),  # From JAX 0.12.2, in the slope of `erfc`.
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "select_n": lambda which, false, true: jnp.where(which, true, false),
@@ -133,6 +134,7 @@ def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[An
 
     for eqn in closed.jaxpr.eqns:
         name, params, inputs = eqn.primitive.name, eqn.params, list(map(read, eqn.invars))
+        name = "exp_neg_sq" if params.get("name") == "exp_neg_sq" else name
         if name in _CALLS:
             results = _inline(params.get("jaxpr") or params["call_jaxpr"], inputs, operations)
         elif name in _COPIES:
