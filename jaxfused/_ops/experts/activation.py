@@ -134,7 +134,8 @@ def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[An
 
     for eqn in closed.jaxpr.eqns:
         name, params, inputs = eqn.primitive.name, eqn.params, list(map(read, eqn.invars))
-        name = "exp_neg_sq" if params.get("name") == "exp_neg_sq" else name
+        if name == "custom_jvp_call" and _function_name(eqn) == "exp_neg_sq":
+            name = "exp_neg_sq"
         if name in _CALLS:
             results = _inline(params.get("jaxpr") or params["call_jaxpr"], inputs, operations)
         elif name in _COPIES:
@@ -147,6 +148,10 @@ def _inline(closed: Any, arguments: list[Any], operations: list[Any]) -> list[An
             raise _Foreign
         known |= zip(eqn.outvars, results, strict=True)
     return list(map(read, closed.jaxpr.outvars))
+
+
+def _function_name(call: Any) -> str:
+    return call.params["call_jaxpr"].jaxpr.debug_info.func_name
 
 
 def _means_otherwise(eqn: Any) -> bool:
