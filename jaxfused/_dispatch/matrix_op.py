@@ -59,10 +59,6 @@ class MatrixOp(Op):
     def token_axes(self) -> list[str]:
         return [f"token{number}" for number in range(self.token_rank)]
 
-    @property
-    def summed(self) -> tuple[str, ...]:
-        return (*self.layout, *(f"d{name}" for name in self.layout))
-
     def own_axes(self, name: str) -> list[str]:
         return self._words(name).replace(TOKENS, " ".join(self.token_axes)).split()
 
@@ -152,9 +148,12 @@ class MatrixOp(Op):
         )
         return tuple(dict.fromkeys(found))
 
-    def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
-        def whole(name: str, result: Any) -> Any:
-            done = {*itertools.chain(*specs[name]), *self.shared_axes}
-            return lax.psum(result, tuple(a for a in self.splitting(specs, mesh) if a not in done))
+    def summed_over(self, name: str, specs: Specs, mesh: Any) -> tuple[Any, ...]:
+        done = {*itertools.chain(*specs[name]), *self.shared_axes}
+        return tuple(axis for axis in self.splitting(specs, mesh) if axis not in done)
 
-        return {name: whole(name, result) for name, result in apply(self, **operands).items()}
+    def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
+        results = apply(self, **operands)
+        return {
+            name: lax.psum(a, self.summed_over(name, specs, mesh)) for name, a in results.items()
+        }

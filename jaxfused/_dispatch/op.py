@@ -43,11 +43,6 @@ class Op:
         """The manual mesh axes, with their sizes, whose devices work on this call together."""
         return {}
 
-    @property
-    def summed(self) -> tuple[str, ...]:
-        """The results that `on_device` sums over the devices that do not split them."""
-        return ()
-
     def evaluate(self, operands: Arrays) -> Arrays:
         return self.reference(**operands)
 
@@ -66,6 +61,10 @@ class Op:
     def factors(self, arrays: Types) -> Mapping[str, list[str | None]]:
         """A name for each axis of each array. XLA splits axes of the same name alike."""
         raise NotImplementedError
+
+    def summed_over(self, name: str, specs: Specs, mesh: Any) -> tuple[Any, ...]:
+        """The mesh axes along which devices add up their shares of a result."""
+        return ()
 
     def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
         """The results of one device, from its operands."""

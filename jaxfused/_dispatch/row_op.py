@@ -1,6 +1,7 @@
 """What the ops on rows share: broadcasting, and how a mesh splits them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -40,10 +41,6 @@ class RowOp(Op):
     @property
     def shared_axes(self) -> dict[Any, int]:
         return dict(self.row.across)
-
-    @property
-    def summed(self) -> tuple[str, ...]:
-        return self.sums.names
 
     def without_idle_axes(self) -> Op:
         across = tuple((name, size) for name, size in self.row.across if size > 1)
@@ -102,11 +99,11 @@ class RowOp(Op):
             for name, array in arrays.items()
         }
 
-    def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
-        def splitting(*axes: int) -> tuple[Any, ...]:
-            names = (name for axis in axes for spec in specs.values() for name in spec[axis])
-            return tuple(name for name in dict.fromkeys(names) if mesh.shape[name] > 1)
+    def summed_over(self, name: str, specs: Specs, mesh: Any) -> tuple[Any, ...]:
+        return _splitting(specs, mesh, *self.sums.axes) if name in self.sums.names else ()
 
+    def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
+        splitting = functools.partial(_splitting, specs, mesh)
         across = tuple((name, mesh.shape[name]) for name in splitting(*self.row.axes))
         op = dataclasses.replace(self, row=Row(self.row.axes, self.row.across + across))
         if self.counted_axis is not None and (names := splitting(self.counted_axis)):
@@ -117,3 +114,8 @@ class RowOp(Op):
         results = apply(op, **operands)
         summed = {name: results[name] for name in self.sums.names}
         return results | lax.psum(summed, splitting(*self.sums.axes))
+
+
+def _splitting(specs: Specs, mesh: Any, *axes: int) -> tuple[Any, ...]:
+    names = (name for axis in axes for spec in specs.values() for name in spec[axis])
+    return tuple(name for name in dict.fromkeys(names) if mesh.shape[name] > 1)

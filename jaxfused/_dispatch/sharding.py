@@ -26,8 +26,8 @@ def on_one_device(
         if lost := {a: n for a, n in used(given[name]).items() if a not in used(specs[name])}:
             collectives.append(f"gathers {name} {explain.over(lost)}")
     for name in results:
-        summed = {a: n for a, n in everywhere.items() if a not in used(specs[name])}
-        if summed and name in op.summed:
+        axes = op.summed_over(name, specs, mesh)
+        if summed := {a: n for a, n in everywhere.items() if a in axes}:
             collectives.append(f"adds an all-reduce of {name} {explain.over(summed)}")
     apply = applying(dataclasses.replace(request, collectives=(*request.collectives, *collectives)))
 

@@ -1,6 +1,7 @@
 """The ops on matrices over eight CPU devices: the same results, and no needless exchange."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,20 @@ def test_each_device_of_an_h100_mesh_gets_kernels(op):
     assert {record.op for record in records} == set(op.directions)
     assert "xla" not in {record.implementation for record in records}
     assert any("all-reduce" in record.reason for record in records)
+
+
+@each_mesh_type
+@pytest.mark.parametrize(
+    ("tokens", "devices"),
+    [(P(), {"dx": "2"}), (P("data"), {"loss": "4", "dkernel": "4", "dx": "2"})],
+    ids=["whole", "split"],
+)
+def test_explain_does_not_sum_the_loss_over_classes(axis_types, tokens, devices):
+    step = jax.value_and_grad(jaxfused.linear_cross_entropy, (0, 1))
+    with jax.set_mesh(cpu_mesh(axis_types)):
+        inputs = jax.device_put([*head((16,), 8, 32).values()], [tokens, P(None, "model"), tokens])
+        records = jaxfused.explain(step, *inputs)
+    assert dict(re.findall(r"all-reduce of (\w+) over (\d+)", str(records))) == devices
 
 
 @for_each(HEADS)

@@ -124,10 +124,6 @@ class _Loss(Head):
         kept = self.token_axes[: self.token_rank - self.summed_rank]
         return {**super().layout, "loss": " ".join(kept)}
 
-    @property
-    def summed(self) -> tuple[str, ...]:
-        return (*super().summed, "loss") if self.summed_rank else super().summed
-
     def unflattened(self, results: Arrays, tokens: tuple[int, ...]) -> Arrays:
         results = super().unflattened(results, tokens)
         if "loss" in results:

@@ -96,10 +96,6 @@ class Head(MatrixOp):
     def shared_axes(self) -> dict[Any, int]:
         return dict(self.across)
 
-    @property
-    def summed(self) -> tuple[str, ...]:
-        return "dx", "dkernel", "dbias"
-
     def without_idle_axes(self) -> Op:
         return dataclasses.replace(self, across=tuple(a for a in self.across if a[1] > 1))
 
@@ -108,6 +104,11 @@ class Head(MatrixOp):
 
     def turned_into(self, kind: Any, **changes: Any) -> Any:
         return kind(**vars(self) | changes)
+
+    def summed_over(self, name: str, specs: Specs, mesh: Any) -> tuple[Any, ...]:
+        """Devices that split the classes share their statistics, so each has the whole loss."""
+        alike = () if name == "dx" else self.splitting(specs, mesh, "classes")
+        return tuple(axis for axis in super().summed_over(name, specs, mesh) if axis not in alike)
 
     def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
         across = tuple((name, mesh.shape[name]) for name in self.splitting(specs, mesh, "classes"))
