@@ -130,6 +130,16 @@ def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: 
         )
 
 
+def one_class_each(labels: jax.Array, rows: Sequence[Any], noun: str, of: str) -> tuple[Any, ...]:
+    """The shape to which `labels` and `rows` broadcast."""
+    if labels.ndim != len(rows) or not compatible(labels.shape, rows):
+        raise ValueError(
+            f"labels has shape {labels.shape}. Give it one class a {noun}: shape {tuple(rows)}, "
+            f"for {of}."
+        )
+    return jnp.broadcast_shapes(labels.shape, tuple(rows))
+
+
 def broadcast_shape(x: jax.Array, **others: jax.Array | None) -> tuple[int, ...]:
     shape = x.shape
     for name, other in others.items():

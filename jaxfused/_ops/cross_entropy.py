@@ -51,14 +51,10 @@ def softmax_cross_entropy_with_integer_labels(
     """
     logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
     axes = checks.axes(axis, logits.ndim)
-    rows = [size for axis, size in enumerate(logits.shape, -logits.ndim) if axis not in axes]
-    if labels.ndim != len(rows) or not checks.compatible(labels.shape, rows):
-        raise ValueError(
-            f"labels has shape {labels.shape}. Give it one class a row: shape {tuple(rows)}, "
-            f"for logits of shape {logits.shape} and axis={axis}."
-        )
+    others = [size for axis, size in enumerate(logits.shape, -logits.ndim) if axis not in axes]
+    of = f"logits of shape {logits.shape} and axis={axis}"
+    rows = checks.one_class_each(labels, others, "row", of)
     shape = jnp.broadcast_shapes(logits.shape, jnp.expand_dims(labels, axes).shape)
-    rows = list(jnp.broadcast_shapes(labels.shape, tuple(rows)))
     where = checks.mask("where", where)
     if where is not None and where.ndim == len(rows):
         meaning = "labels (a mask of classes needs the rank of logits)"

@@ -72,13 +72,9 @@ def log_probs(
     """
     logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
     checks.has_axes("logits", logits, 1, "a last axis of classes")
-    rows = logits.shape[:-1]
-    if labels.ndim != len(rows) or not checks.compatible(labels.shape, rows):
-        raise ValueError(
-            f"labels has shape {labels.shape}. Give it one class a row: shape {rows}, "
-            f"for logits of shape {logits.shape}."
-        )
-    tempers = checked_temperature(temperature, jnp.broadcast_shapes(labels.shape, rows), logits)
+    of = f"logits of shape {logits.shape}"
+    rows = checks.one_class_each(labels, logits.shape[:-1], "row", of)
+    tempers = checked_temperature(temperature, rows, logits)
     op = LogProbsForward(
         checks.row(-1, logits.ndim, axis_name),
         None if ignore_index is None else checks.index("ignore_index", ignore_index),

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._dispatch.matrix_op import MatrixOp
@@ -44,7 +43,7 @@ def checked(
     kernel = checks.parameter("kernel", kernel, x)
     transposed = checks.flag("transpose_kernel", transpose_kernel)
     checks.has_axes("x", x, 1, "a last axis of features")
-    *tokens, features = x.shape
+    features = x.shape[-1]
     wanted = f"(classes, {features})" if transposed else f"({features}, classes)"
     if kernel.ndim != 2 or kernel.shape[transposed] != features:
         flipped = kernel.ndim == 2 and kernel.shape[not transposed] == features
@@ -62,14 +61,10 @@ def checked(
             f"bias has shape {bias.shape}. Give it shape {(classes,)}, one number for each class "
             f"of kernel, whose shape is {kernel.shape}."
         )
-    if labels.ndim != len(tokens) or not checks.compatible(labels.shape, tokens):
-        raise ValueError(
-            f"labels has shape {labels.shape}. Give it one class a token: shape {tuple(tokens)}, "
-            f"for x of shape {x.shape}."
-        )
+    tokens = checks.one_class_each(labels, x.shape[:-1], "token", f"x of shape {x.shape}")
     counts = None if ignore_index is None else labels != checks.index("ignore_index", ignore_index)
     operands = {"x": x, "kernel": kernel, "bias": bias, "labels": labels, "counts": counts}
-    return operands, jnp.broadcast_shapes(tuple(tokens), labels.shape), transposed
+    return operands, tokens, transposed
 
 
 @dataclass(frozen=True)
