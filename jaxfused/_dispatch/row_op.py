@@ -16,14 +16,28 @@ from jaxfused._kernels.row import Row, Sums
 
 
 @dataclasses.dataclass(frozen=True)
-class RowOp(Op):
+class WithRow(Op):
+    """An op with a row that devices may share: that of an operand, or of a loss head's logits."""
+
+    row: Row
+
+    @property
+    def shared_axes(self) -> dict[Any, int]:
+        return dict(self.row.across)
+
+    def without_idle_axes(self) -> Op:
+        across = tuple((name, size) for name, size in self.row.across if size > 1)
+        return dataclasses.replace(self, row=Row(self.row.axes, across))
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOp(WithRow):
     """A function of rows. Operands broadcast over the axes that are not `row`'s.
 
     Any other fields are options, which the kernel's body gets by keyword. The arrays in
     `replicated` are those that belong to a whole row and not to its columns, as a label does.
     """
 
-    row: Row
     sums: Sums = dataclasses.field(default=Sums(), kw_only=True)
 
     # Whether the reference reduces through `row` alone. If not, a split row is gathered first.
@@ -37,14 +51,6 @@ class RowOp(Op):
     def counted_axis(self) -> int | None:
         """An axis whose position matters. Where it is sharded, operand `first_row` is added."""
         return None
-
-    @property
-    def shared_axes(self) -> dict[Any, int]:
-        return dict(self.row.across)
-
-    def without_idle_axes(self) -> Op:
-        across = tuple((name, size) for name, size in self.row.across if size > 1)
-        return dataclasses.replace(self, row=Row(self.row.axes, across))
 
     def evaluate(self, operands: Arrays) -> Arrays:
         def with_row(shape: Sequence[Any], row: Sequence[Any]) -> tuple[Any, ...]:

@@ -143,15 +143,12 @@ def _cut(call: Call) -> tuple[Blocks, int, int]:
 
 
 def _blocks_of_a_row(call: Call) -> Row:
-    return Row((-2,), call.options["across"])
+    return Row((-2,), call.options["row"].across)
 
 
 def _run_statistics(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    operands, row, (cut, down, column_blocks) = (
-        shaped(call, operands),
-        _blocks_of_a_row(call),
-        _cut(call),
-    )
+    operands, row = shaped(call, operands), _blocks_of_a_row(call)
+    cut, down, column_blocks = _cut(call)
     run, tokens = functools.partial(start, launch, call), call.main.shape[0]
 
     def per_block(blocks: int) -> jax.ShapeDtypeStruct:

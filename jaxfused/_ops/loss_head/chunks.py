@@ -39,7 +39,7 @@ class Projection:
         self.op, self.apply, self.operands = op, apply, operands
         x, kernel = operands["x"], operands["kernel"]
         self.features, self.classes = x.shape[1], kernel.shape[not op.transposed]
-        self.row, self.dtype = Row(across=op.across), checks.factor_dtype(x, kernel)
+        self.dtype = checks.factor_dtype(x, kernel)
         self.wide = accumulator(self.dtype)
         self.parameters = {
             name: _aligned(operands[name]) for name in _PARAMETERS if name in operands
@@ -90,7 +90,7 @@ class Projection:
         for name in self.op.wanted:
             results[f"d{name}"] = results[f"d{name}"][tuple(map(slice, self.operands[name].shape))]
         if "dx" in results:
-            results["dx"] = lax.psum(results["dx"], self.row.mesh_axes)
+            results["dx"] = lax.psum(results["dx"], self.op.row.mesh_axes)
         return self.op.rounded(results, self.operands)
 
 
@@ -101,10 +101,12 @@ class Chunk:
         self.projection, self.op, self.own = projection, projection.op, own
         x, labels, classes = own["x"], own["labels"], projection.classes
         self.x = _aligned(self.counted(x).astype(projection.dtype), axes=(1,))
-        self.all_classes = classes * projection.row.shards
+        kernel = projection.operands["kernel"]
+        along_classes = Row((-2 if self.op.transposed else -1,), self.op.row.across)
+        self.all_classes = along_classes.width(kernel)
         self.has_label = self.counted((labels >= 0) & (labels < self.all_classes), False)
         self.nan_unless_a_class = self.counted(jnp.where(self.has_label, 1, jnp.nan), 1)
-        labels -= lax.axis_index(projection.row.mesh_axes) * classes if self.op.across else 0
+        labels -= along_classes.first_column(kernel)
         self.labels = jnp.where(self.has_label & (labels >= 0) & (labels < classes), labels, -1)
 
     def counted(self, values: jax.Array, otherwise: Any = 0) -> jax.Array:
@@ -116,8 +118,8 @@ class Chunk:
     def run(self, kind: Any, name: str, extras: Any, **per_row: jax.Array) -> Arrays:
         """Apply a step of this `kind` to the chunk's logits."""
         op, projection = self.op, self.projection
-        options = op.transposed, op.softcap, op.precision, op.across, tuple(extras)
-        step = kind(name, projection.classes, *options)
+        options = op.transposed, op.softcap, op.precision, tuple(extras)
+        step = kind(name, op.row, projection.classes, *options)
         return projection.apply(
             step, x=self.x, **projection.parameters, labels=self.labels, **per_row
         )

@@ -77,10 +77,10 @@ def linear_cross_entropy(
 
     op = Loss(
         len(tokens),
+        checks.row(-1, 1, axis_name),
         transposed,
         checks.softcap(softcap),
         checks.precision(),
-        checks.row(-1, 1, axis_name).across,
         checks.number("label_smoothing", label_smoothing, 0, 1),
         checks.number("z_loss", z_loss),
         summed_rank=0 if reduction == "none" else len(tokens),

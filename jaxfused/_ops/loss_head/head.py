@@ -9,7 +9,9 @@ from jax import lax
 
 from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Op, Specs
+from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.row import Row
 from jaxfused._ops import checks
 
 _PER_TOKEN = (
@@ -68,11 +70,10 @@ def checked(
 
 
 @dataclass(frozen=True)
-class Head(MatrixOp):
+class Head(WithRow, MatrixOp):
     transposed: bool
     softcap: float | None
     precision: lax.Precision
-    across: tuple[tuple[Any, int], ...]  # As `Row.across`, for the classes.
     _: dataclasses.KW_ONLY
     wanted: tuple[str, ...] = ()  # The operands whose gradients are among the results.
     rounds: bool = False  # Whether those have their operands' dtypes, and not float32.
@@ -86,13 +87,6 @@ class Head(MatrixOp):
         kernel = "classes features" if self.transposed else "features classes"
         arrays = {"x": "... features", "kernel": kernel, "bias": "classes"}
         return arrays | dict.fromkeys(_PER_TOKEN, "...")
-
-    @property
-    def shared_axes(self) -> dict[Any, int]:
-        return dict(self.across)
-
-    def without_idle_axes(self) -> Op:
-        return dataclasses.replace(self, across=tuple(a for a in self.across if a[1] > 1))
 
     def on_cpu(self) -> Op:
         return dataclasses.replace(self, chunking=min(self.chunking, ON_A_CPU))
@@ -109,9 +103,8 @@ class Head(MatrixOp):
         across = tuple((name, mesh.shape[name]) for name in self.splitting(specs, mesh, "classes"))
         # Devices add up their shares of a weight's gradient before it is rounded.
         has_shares = any(self.splitting(specs, mesh, axis) for axis in self.token_axes)
-        op = dataclasses.replace(
-            self, across=self.across + across, rounds=self.rounds and not has_shares
-        )
+        row = Row(across=self.row.across + across)
+        op = dataclasses.replace(self, row=row, rounds=self.rounds and not has_shares)
         return self.rounded(MatrixOp.on_device(op, apply, specs, mesh, operands), operands)
 
     def rounded(self, results: Arrays, operands: Arrays) -> Arrays:

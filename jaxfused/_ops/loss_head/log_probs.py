@@ -53,10 +53,8 @@ def linear_log_probs(
     tempers = checked_temperature(temperature, tokens, operands["x"])
     if tempers is not None:
         tempers = jnp.expand_dims(tempers, range(len(tokens) - tempers.ndim))
-    across = checks.row(-1, 1, axis_name).across
-    op = LinearLogProbs(
-        len(tokens), transposed, checks.softcap(softcap), checks.precision(), across
-    )
+    row = checks.row(-1, 1, axis_name)
+    op = LinearLogProbs(len(tokens), row, transposed, checks.softcap(softcap), checks.precision())
     results = apply(op, implementation, **operands, temperature=tempers)
     return LogProbs(*(results[name] for name in LogProbs._fields))
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._dispatch.matrix_op import Step
+from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.matrix_ops import logits as kernels
 from jaxfused._kernels.matrix_ops.logits import UNDERFLOW
-from jaxfused._kernels.row import Row, widen
+from jaxfused._kernels.row import widen
 from jaxfused._ops.rows import positions, product, soft_capped
 
 
@@ -21,22 +22,17 @@ def stored_dtype(factors: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Logits(Step):
+class _Logits(WithRow, Step):
     """`labels` count along this device's classes, and are -1 where it has no such class."""
 
     classes: Any  # Later columns of the kernel are padding.
     transposed: bool
     softcap: float | None
     precision: lax.Precision
-    across: tuple[tuple[Any, int], ...]
     extras: tuple[str, ...]  # The optional results that are wanted.
 
-    @property
-    def shared_axes(self) -> dict[Any, int]:
-        return dict(self.across)
-
     def _sum(self, terms: jax.Array) -> jax.Array:
-        return Row(across=self.across).sum(terms)[:, 0]
+        return self.row.sum(terms)[:, 0]
 
     def _capped(self, x: jax.Array, kernel: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
         """The logits, with -inf for padding, and the slope of the cap."""
@@ -76,7 +72,7 @@ class Statistics(_Logits):
         coldness: Any = None,
     ) -> Arrays:
         logits, slopes = self._capped(x, kernel, bias)
-        columns, peak = positions(logits, 1), Row(across=self.across).peak(logits)
+        columns, peak = positions(logits, 1), self.row.peak(logits)
         is_label, gaps = columns == labels[:, None], cooled(logits - peak, coldness)
         masses, stored = jnp.where(is_label, 0, jnp.exp(gaps)), stored_dtype(x.dtype)
         extras = {
