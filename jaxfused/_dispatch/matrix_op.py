@@ -19,11 +19,7 @@ TOKENS = "..."
 class Step(Op):
     """A part of a `MatrixOp` that has kernels. It is never mapped, split or differentiated."""
 
-    label: str  # The call that it is a part of.
-
-    @property
-    def name(self) -> str:
-        return self.label
+    name: str  # Of the call that it is a part of.
 
     def specs(self, arrays: Types, given: Specs, mesh: Any) -> Specs:
         return {name: ((),) * array.ndim for name, array in arrays.items()}

@@ -33,10 +33,9 @@ class Op:
         # The op in jnp. It takes the operands by keyword, and defines the results' types.
         reference: ClassVar[Callable[..., Arrays]]
 
-    @property
-    def name(self) -> str:
-        """What `explain` and the kernels' names call the op."""
-        raise NotImplementedError
+        @property  # A real one would keep a subclass from having it as a field.
+        def name(self) -> str:
+            """What `explain` and the kernels' names call the op."""
 
     @property
     def shared_axes(self) -> dict[Any, int]:

@@ -92,8 +92,8 @@ def _checked_experts(num_experts: int) -> int:
 @dataclass(frozen=True)
 class Plan(RowOp):
     experts: int
+    name: str = "dispatch_plan"  # Or that of the call that it is a step of.
 
-    name = "dispatch_plan"
     kernels = kernels.SORT
     splits = False  # The sort is over all devices' tokens, so each needs them all.
 

@@ -105,15 +105,6 @@ def _check_shapes(x: jax.Array, weights: jax.Array, indices: jax.Array, **matric
 
 
 @dataclass(frozen=True)
-class _OwnPlan(Plan):
-    label: str
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.label
-
-
-@dataclass(frozen=True)
 class _Experts(MatrixOp):
     precision: lax.Precision
     activation: Activation
@@ -130,7 +121,7 @@ class _Experts(MatrixOp):
 
     def _sorted(self, apply: Apply, indices: jax.Array, experts: Any) -> tuple[Arrays, Arrays]:
         """What the products need to know of this device's pairs, and what `Collect` does."""
-        plan = apply(_OwnPlan(Row(), experts, self.name), indices=indices.reshape(indices.size))
+        plan = apply(Plan(Row(), experts, self.name), indices=indices.reshape(indices.size))
         edges = edges_of(plan["group_sizes"], indices.size)
         places = {"places": plan["inverse_order"].reshape(indices.shape), "count": edges[-1:]}
         return {"order": plan["order"], "edges": edges}, places
@@ -205,14 +196,14 @@ class _Backward(_Experts):
             weights=operands["weights"].reshape(pairs),
             **groups,
         )
+        tokens = groups["order"] // jax.core.max_dim(k, 1)
 
         def gradient(name: str) -> jax.Array:
             dtype = operands[name].dtype
             if name == "weights":
                 is_real = (indices >= 0) & (indices < experts)
-                return jnp.where(is_real, middle["dweights"].reshape(indices.shape), 0).astype(
-                    dtype
-                )
+                dweights = middle["dweights"].reshape(indices.shape)
+                return jnp.where(is_real, dweights, 0).astype(dtype)
             if name == "x":
                 terms: Arrays = {}
                 for number, (matrix, saved) in zip(("", "2"), firsts.items(), strict=False):
@@ -222,7 +213,6 @@ class _Backward(_Experts):
                 return apply(Collect(self.name), rows=rows, **places)["y"]
             lhs, rhs = ("dy", "weighted") if name == "down" else ("x", f"d{firsts[name]}")
             outer = Outer(self.name, self.precision, dtype, transposed=name == "down")
-            tokens = groups["order"] // jax.core.max_dim(k, 1)
             arrays = {"lhs": factors[lhs], "rhs": middle[rhs], "edges": groups["edges"]}
             return apply(outer, **arrays, tokens=tokens)["out"]
 

@@ -139,7 +139,7 @@ class Spread(Step):
 
 @dataclass(frozen=True)
 class _Pairs(MatrixOp):
-    label: str
+    name: str
 
     layout: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("x", "y"), "... features"),
@@ -147,10 +147,6 @@ class _Pairs(MatrixOp):
         **dict.fromkeys(("places", "weights", "dots"), "... slots"),
         "sizes": "sizes",
     }
-
-    @property
-    def name(self) -> str:
-        return self.label
 
     @property
     def whole(self) -> Sequence[str]:
