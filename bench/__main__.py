@@ -3,46 +3,14 @@
 The file is saved after every result, so a run that is cut off keeps what it has measured.
 """
 
-import argparse
 import os
 import time
-from pathlib import Path
 
-from bench import environment, jax_runner, providers, results, tables, workers
+from bench import environment, jax_runner, providers, tables, workers
+from bench.arguments import Parser
 from bench.case import GPU_BYTES
 from bench.cases import CPU_ELEMENTS, cases_on
 from bench.results import Run
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "--only", metavar="REGEX", type=results.pattern, help="run the cases whose names match"
-    )
-    parser.add_argument(
-        "--providers",
-        nargs="+",
-        choices=providers.PROVIDERS,
-        metavar="NAME",
-        help=f"any of {', '.join(providers.PROVIDERS)} (default: all that can run here)",
-    )
-    parser.add_argument(
-        "--output", metavar="DIR", type=Path, default=results.DIRECTORY, help="for the JSON file"
-    )
-    parser.add_argument(
-        "--name", help="store the run as NAME.json (default: gpu or cpu, or gpu-partial for a part)"
-    )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--resume", action="store_true", help="add to the file what it has no valid result for"
-    )
-    mode.add_argument(
-        "--update", action="store_true", help="measure the selection again, and keep the rest"
-    )
-    mode.add_argument(
-        "--show", metavar="RUN", type=results.stored, help="only print a stored run's summary"
-    )
-    return parser
 
 
 def _summary(run: Run) -> str:
@@ -60,7 +28,10 @@ def _summary(run: Run) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = _parser()
+    parser = Parser("bench", __doc__, providers.PROVIDERS, "gpu or cpu")
+    parser.modes.add_argument(
+        "--resume", action="store_true", help="add to the file what it has no valid result for"
+    )
     arguments = parser.parse_args(argv)
     if arguments.show:
         print(_summary(arguments.show))
@@ -72,8 +43,7 @@ def main(argv: list[str] | None = None) -> None:
 
     available = providers.available(platform)
     chosen = arguments.providers or available
-    if absent := [name for name in chosen if name not in available]:
-        parser.error(f"{', '.join(absent)} cannot run here; these can: {', '.join(available)}")
+    parser.check_providers(chosen, available)
     cases = cases_on(platform)
     if arguments.only:
         cases = [case for case in cases if arguments.only.search(case.name)]
@@ -88,10 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     path = arguments.output / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     if adds and path.exists():
-        try:
-            run = Run.reopen(path, described)
-        except ValueError as error:
-            parser.error(str(error))
+        run = parser.reopen(path, described)
     else:
         nbytes = GPU_BYTES if platform == "gpu" else 4 * CPU_ELEMENTS
         run = Run(described, jax_runner.ceiling(nbytes))

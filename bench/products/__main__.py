@@ -3,13 +3,12 @@
 Every result is checked first, and the file is saved after each. A CPU runs tiny sizes.
 """
 
-import argparse
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from bench import results, tables
+from bench import tables
+from bench.arguments import Parser
 from bench.products import measuring
 from bench.products import tables as product_tables
 from bench.products.cases import PROVIDERS, cases_on
@@ -17,35 +16,6 @@ from bench.providers import Job
 from bench.results import Run
 
 ON_A_CPU = ("floor", "jaxfused", "xla")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench.products", description=__doc__)
-    parser.add_argument(
-        "--only", metavar="REGEX", type=results.pattern, help="run the cases whose names match"
-    )
-    parser.add_argument(
-        "--providers",
-        nargs="+",
-        choices=PROVIDERS,
-        metavar="NAME",
-        help=f"any of {', '.join(PROVIDERS)} (default: all that can run here)",
-    )
-    parser.add_argument(
-        "--output", metavar="DIR", type=Path, default=results.DIRECTORY, help="for the JSON file"
-    )
-    parser.add_argument(
-        "--name", help="store it as NAME.json (default: products, or products-partial for a part)"
-    )
-    parser.add_argument("--profile", action="store_true", help="print our costliest kernels")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--update", action="store_true", help="measure the selection again, and keep the rest"
-    )
-    mode.add_argument(
-        "--show", metavar="RUN", type=results.stored, help="only print a stored run's summary"
-    )
-    return parser
 
 
 def _summary(run: Run) -> str:
@@ -62,7 +32,8 @@ def _summary(run: Run) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = _parser()
+    parser = Parser("bench.products", __doc__, PROVIDERS, "products")
+    parser.add_argument("--profile", action="store_true", help="print our costliest kernels")
     arguments = parser.parse_args(argv)
     if arguments.show:
         print(_summary(arguments.show))
@@ -75,8 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     on_gpu = described["platform"] == "gpu"
 
     chosen = arguments.providers or [name for name in available if on_gpu or name in ON_A_CPU]
-    if absent := [name for name in chosen if name not in available]:
-        parser.error(f"{', '.join(absent)} cannot run here; these can: {', '.join(available)}")
+    parser.check_providers(chosen, available)
     jobs = [
         Job(case, name, case.direction)
         for case in cases_on(described["platform"])
@@ -92,10 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     path = arguments.output / f"{arguments.name or 'products' + '-partial' * bool(partial)}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     if arguments.update and path.exists():
-        try:
-            run = Run.reopen(path, described)
-        except ValueError as error:
-            parser.error(str(error))
+        run = parser.reopen(path, described)
     print(f"{len(jobs)} timings on {described['card']}: {', '.join(chosen)}", flush=True)
     for job, result in measuring.run(jobs, arguments.profile):
         run.add(job, result)

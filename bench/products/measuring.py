@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import itertools
 import os
 import statistics
 import time
@@ -199,8 +200,10 @@ def run(jobs: list[Job], profile: bool = False) -> Iterator[tuple[Job, Result]]:
         if reason := job.case.why_not(job.provider):
             del pending[job]
             yield job, {"status": "skipped", "reason": reason}
-    for first in (True, False):
-        team = _Team([job for job in pending if first or job.provider in SECOND_TRY])
+    # The heads and the experts go one after the other, since together they overfill the card.
+    for admitted, heads in itertools.product((PROVIDERS, SECOND_TRY), (True, False)):
+        own = (job for job in pending if (job.case.group == "head") == heads)
+        team = _Team([job for job in own if job.provider in admitted])
         try:
             team.await_compiling()
             for case in team.by_case:
