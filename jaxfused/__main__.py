@@ -117,9 +117,7 @@ def check(prepared: Prepared, calls: int) -> tuple[bool, set[str]]:
         "ok" if right else "WRONG",
     )
     print(line, flush=True)
-    return right, {
-        r.reason.split("; a later step")[0] for r in records if r.implementation == "xla"
-    }
+    return right, {record.reason for record in records if record.implementation == "xla"}
 
 
 def main() -> int:

@@ -27,11 +27,16 @@ class Record(NamedTuple):
     reason: str
 
 
+class LaterStep(Record):
+    """A record that belongs to the same call as the one before it."""
+
+
 class Explanation(tuple[Record, ...]):
     """Records that print as a table."""
 
     def __repr__(self) -> str:
-        lines: list[Sequence[str]] = [Record._fields, *([*map(str, record)] for record in self)]
+        rows = (["  " * isinstance(r, LaterStep) + r.op, *map(str, r[1:])] for r in self)
+        lines: list[Sequence[str]] = [Record._fields, *rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -60,7 +65,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Returns:
         One record for each call, forward or backward, in program order, with the fields `op`,
-        `shape` (on one device), `dtype`, `implementation` and `reason`. Printed, it is a table.
+        `shape` (on one device), `dtype`, `implementation` and `reason`. Printed, it is a table,
+        in which a call's later steps are indented.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -139,7 +145,8 @@ def lacks_devices() -> bool:
 
 def note(request: Request, main: Any, implementation: str, reason: str) -> None:
     """Record a choice, if `explain` is asking."""
-    record = Record(request.op.name, main.shape, main.dtype, implementation, reason)
+    kind = LaterStep if request.is_later_step else Record
+    record = kind(request.op.name, main.shape, main.dtype, implementation, reason)
     if request.log:
         request.log.records.append(record)
     elif log := _log.get():

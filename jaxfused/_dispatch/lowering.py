@@ -63,7 +63,7 @@ def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[
 
 
 def _in_steps(*arrays: jax.Array, request: Any) -> list[jax.Array]:
-    later = dataclasses.replace(request, collectives=("a later step of the call above",))
+    later = dataclasses.replace(request, collectives=(), is_later_step=True)
     requests = itertools.chain([request], itertools.repeat(later))
 
     def apply(op: Op, **operands: jax.Array) -> Arrays:

@@ -113,6 +113,7 @@ class Request:
     # What lowering hands down to the call that one device makes.
     card: Card | None = None
     collectives: tuple[str, ...] = ()
+    is_later_step: bool = False
     log: Any = dataclasses.field(default=None, repr=False)
 
     def named(self, values: Any) -> dict[str, Any]:

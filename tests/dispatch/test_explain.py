@@ -139,6 +139,20 @@ def test_printed_as_a_table_with_aligned_columns():
         assert row[header.index("reason") :].strip() == record.reason
 
 
+def test_later_steps_are_indented_and_keep_their_own_reason():
+    def layer(x):
+        matrices, indices = jnp.ones((2, 24, 24)), jnp.zeros((4, 1), int)
+        arguments = x[:, :1], indices, None, matrices, matrices
+        return jaxfused.mixture_of_experts(x, *arguments, implementation="xla")
+
+    records = jaxfused.explain(lambda x: layer(layer(x)), X)
+    _, *rows = str(records).splitlines()
+    assert [row.startswith(" ") for row in rows] == [False, True, True, True] * 2
+    assert {(op, reason) for op, _, _, _, reason in records} == {
+        ("mixture_of_experts", "requested")
+    }
+
+
 @pytest.mark.parametrize(
     ("fn", "x", "cause"),
     [
