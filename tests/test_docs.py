@@ -45,6 +45,22 @@ def default_back_end(monkeypatch):
     monkeypatch.delenv("JAXFUSED_IMPLEMENTATION", raising=False)
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", path.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    pattern = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+    links = [(page, *link) for page in pages for link in pattern.findall(page.read_text())]
+    assert links
+    for page, file, anchor in links:
+        target = page.parent / (file or page.name)
+        assert target.exists(), f"{page.name} links to {file}"
+        assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+
+
 @pytest.mark.parametrize("page", ["docs/api.md", "docs/numerics.md"])
 def test_every_back_end_prints_what_the_page_shows(page, implementation, monkeypatch, capsys):
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", implementation)
