@@ -43,4 +43,6 @@ if __name__ == "__main__":
     compiled, _, records = compiled_for(arrays, jax.P(None, "all"))
     assert {(r.shape, r.implementation) for r in records} == {((2048, 4096), DEFAULT)}, records
     assert set(collectives(compiled)) == {"all-reduce"}
-    assert "jaxfused_cross_entropy_statistics" in compiled.as_text()
+    # jax-triton compresses a kernel's name.
+    kernel = "triton_kernel_call" if DEFAULT == "triton" else "jaxfused_cross_entropy_statistics"
+    assert kernel in compiled.as_text()
