@@ -1,1 +1,1 @@
-"""The output projection together with its loss, so that the logits never exist in full."""
+"""The output projection together with its loss, a chunk of tokens at a time."""

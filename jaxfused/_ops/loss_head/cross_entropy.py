@@ -40,7 +40,7 @@ def linear_cross_entropy(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """The cross-entropy of the logits `x @ kernel + bias`, which never exist in full.
+    """The cross-entropy of the logits `x @ kernel + bias`, a chunk of tokens at a time.
 
     Args:
         x: `(..., features)` tokens.
@@ -49,7 +49,7 @@ def linear_cross_entropy(
         bias: `(classes,)`.
         transpose_kernel: Whether `kernel` is `(classes, features)`, as a tied embedding is.
         weights: Multiplies each token's loss, and broadcasts against `labels`. A mask will do.
-            A token of weight 0 is as an ignored one.
+            A token of weight 0 is ignored.
         reduction: "none", "sum" or "mean". The mean divides by the sum of the weights of the
             tokens that count, and is 0 when none does.
         ignore_index: Tokens with this label have loss and gradient 0.

@@ -31,7 +31,7 @@ def linear_log_probs(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> LogProbs:
-    """`log_probs` of the logits `x @ kernel + bias`, which never exist in full.
+    """`log_probs` of the logits `x @ kernel + bias`, a chunk of tokens at a time.
 
     Args:
         x: `(..., features)` tokens.
