@@ -71,9 +71,11 @@ def test_offsets_in_rows_that_clusters_would_take():
     check_call("softmax", None, last_rows(131_072), through=straddling_the_limit)
 
 
-def test_offsets_in_sampling(kernel):
+@pytest.mark.parametrize("top_k", [5, None])
+def test_offsets_in_sampling(top_k, kernel):
     def best(logits):
-        return jaxfused.sample(jax.random.key(0), logits, top_k=5, top_p=0.0, implementation=kernel)
+        options = dict(top_k=top_k, top_p=0.0, implementation=kernel)
+        return jaxfused.sample(jax.random.key(0), logits, **options)
 
     logits = last_rows(50_257)
     padded = jnp.pad(logits, [(ELEMENTS // 50_257 - GIVEN // 2, 0), (0, 0)])

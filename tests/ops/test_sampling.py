@@ -14,64 +14,12 @@ import jaxfused
 from jaxfused._kernels import interpret
 from jaxfused._kernels.row_ops import sampling_rules
 from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
+from tests.ops.drawing import KEY, SETTINGS, assert_drawn_from, draws, fits, program
 from tests.ops.selection_oracles import probabilities
-from tests.support import DEFAULT, abstract_h100, normal
+from tests.support import DEFAULT, abstract_h100, cuda_kernels, normal
 
-KEY = np.uint32([0, 7])
-OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
 INF, NAN = np.inf, np.nan
-
-
-def fits(tokens, expected, order=None):
-    """A chi-square test, of tokens pooled along `order` into at most 16 bins."""
-    order = np.argsort(expected, kind="stable") if order is None else order
-    order = order[expected[order] > 0]
-    before = expected[order].cumsum() - expected[order]
-    _, bins = np.unique((16 * before).astype(int), return_inverse=True)
-    seen = np.bincount(bins, np.bincount(tokens, minlength=len(expected))[order])
-    due = np.bincount(bins, len(tokens) * expected[order])
-    freedom = max(len(due) - 1, 1)
-    # By Wilson and Hilferty, this cube root is nearly normal. A fair sampler fails 1 time in 10^4.
-    root, variance = np.cbrt(((seen - due) ** 2 / due).sum() / freedom), 2 / (9 * freedom)
-    return root < 1 - variance + 3.72 * variance**0.5
-
-
-def assert_drawn_from(tokens, expected):
-    assert (tokens >= 0).all()
-    assert expected[tokens].all(), "a token is outside the kept set"
-    assert fits(tokens, expected), "by probability"
-    assert fits(tokens, expected, np.arange(len(expected))), "by position"
-
-
-@functools.cache
-def program(implementation, count):
-    """Draws `count` times from each row. The options are traced, so that tests share it."""
-
-    def draw(logits, options):
-        one = functools.partial(jaxfused.sample, implementation=implementation, **options)
-        return jax.vmap(one, (0, None), 1)(jax.random.split(KEY, count), logits)
-
-    return jax.jit(draw)
-
-
-def draws(implementation, count, logits, settings):
-    """One row of tokens for each of `settings`."""
-    logits = np.broadcast_to(logits, (len(settings), logits.shape[-1]))
-    options = {
-        name: np.array([one.get(name, off) for one in settings], "i4" if name == "top_k" else "f4")
-        for name, off in OFF.items()
-    }
-    return np.asarray(program(implementation, count)(logits, options))
-
-
-SETTINGS = [
-    dict(temperature=0.6),
-    dict(top_k=7),
-    dict(top_p=0.55),
-    dict(min_p=0.15),
-    dict(temperature=1.7, top_k=12, top_p=0.8, min_p=0.05),
-    dict(temperature=3.0, top_k=20, top_p=0.95, min_p=0.6),
-]
+WIDE = 8300  # Just enough for top-p to have candidates.
 
 
 @pytest.mark.ragged
@@ -86,9 +34,29 @@ def test_the_kept_set_and_the_distribution(dtype, implementation):
     assert not fits(tokens[0], probabilities(logits, temperature=0.8)), "the test has no power"
 
 
-def hard_row(*logits):
+@pytest.mark.ragged
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_candidates_are_fair_whether_or_not_one_is_accepted(dtype, implementation):
+    """Most rows reject all their candidates under a top-p of 0.1, and few under one of 0.8."""
+    logits = normal(WIDE, dtype, std=1.5)
+    settings = [dict(top_p=0.1), dict(top_p=0.8), dict(top_p=0.9, min_p=0.2, temperature=1.3)]
+    for own, setting in zip(draws(implementation, 200, logits, settings), settings, strict=True):
+        assert_drawn_from(own, probabilities(logits, **setting))
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "launches"),
+    [(WIDE, {}, 4), (WIDE, dict(top_k=5), 2), (8192, {}, 2)],
+    ids=str,
+)
+def test_only_top_p_on_wide_rows_has_candidates(width, options, launches):
+    fn = functools.partial(jaxfused.sample, KEY, top_p=0.9, **options)
+    assert len(cuda_kernels(fn, normal((2, width)))) == launches
+
+
+def hard_row(width, logits):
     """They lie in different blocks, among impossible classes."""
-    row = np.full(300, -INF, np.float32)
+    row = np.full(width, -INF, np.float32)
     row[70 * np.arange(len(logits))] = logits
     return row
 
@@ -115,15 +83,18 @@ HARD = [
     ((3e38, -3e38, 3e38), dict(top_k=3, top_p=0.9), [0.5, 0, 0.5]),
     ((1, INF, INF), dict(top_k=1, top_p=0.5), 1),
     *((row, {"temperature": t, "top_k": 2}, -1) for t in (0, 1) for row in ((1, 2, NAN), (-INF,))),
-    ((INF, 2, NAN), dict(top_p=0.5), -1),
+    ((1, INF, INF), dict(top_p=0.5), 1),
+    *((row, dict(top_p=0.5), -1) for row in ((INF, 2, NAN), (1, 2, NAN), (-INF,))),
 ]
 
 
 @pytest.mark.ragged
-def test_hard_rows(implementation):
-    logits = np.stack([hard_row(*row) for row, _, _ in HARD])
-    tokens = draws(implementation, 60, logits, [setting for _, setting, _ in HARD])
-    for own, (row, setting, result) in zip(tokens, HARD, strict=True):
+@pytest.mark.parametrize("width", [300, WIDE])
+def test_hard_rows(width, implementation):
+    cases = [case for case in HARD if width < WIDE or "top_k" not in case[1]]
+    logits = np.stack([hard_row(width, row) for row, _, _ in cases])
+    tokens = draws(implementation, 60, logits, [setting for _, setting, _ in cases])
+    for own, (row, setting, result) in zip(tokens, cases, strict=True):
         if isinstance(result, int):
             assert set(own) == {max(70 * result, -1)}, (row, setting)
         else:
@@ -252,32 +223,41 @@ def test_axis_name_counts_tokens_along_the_whole_row(check_vma):
 
 
 @pytest.mark.gpu
-def test_a_lone_row_gets_the_token_that_it_gets_among_others(kernel):
+@pytest.mark.parametrize("top_p", [None, 0.6])
+def test_a_lone_row_gets_the_token_that_it_gets_among_others(top_p, kernel):
     """Sums in another order would change only a rare draw, so there are many."""
     logits, keys = normal((3, 50_257), "bfloat16"), jax.random.split(KEY, 20_000)
 
     def first_tokens(logits):
-        return lax.map(lambda key: jaxfused.sample(key, logits, implementation=kernel)[0], keys)
+        options = dict(top_p=top_p, implementation=kernel)
+        return lax.map(lambda key: jaxfused.sample(key, logits, **options)[0], keys)
 
     np.testing.assert_array_equal(first_tokens(logits[:1]), first_tokens(logits))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "dtype"), [(151_936, "bfloat16"), (262_144, "float32")])
-def test_many_draws_from_a_vocabulary_are_fair_and_repeat(width, dtype, kernel):
+@pytest.mark.parametrize("with_top_k", [True, False])
+def test_many_draws_from_a_vocabulary_are_fair_and_repeat(width, dtype, with_top_k, kernel):
     """Warps hand blocks to each other through memory, so a race would show only now and then."""
     noise = normal(width)
     logits = np.stack([noise, 5 * noise] * 3).astype(dtype)
     settings = [*[dict(top_p=0.5)] * 2, *[dict(top_k=9000, top_p=0.7)] * 2, *SETTINGS[4:]]
+    if not with_top_k:
+        settings = [{name: v for name, v in one.items() if name != "top_k"} for one in settings]
     tokens, again = (draws(kernel, 4000, logits, settings) for _ in range(2))
     np.testing.assert_array_equal(tokens, again)
     for own, row, setting in zip(tokens, logits, settings, strict=True):
         assert_drawn_from(own, probabilities(row, **setting))
 
 
-@pytest.mark.parametrize("shape", [(6, 300), (6, 9000)], ids=str)
+@pytest.mark.parametrize(
+    ("width", "settings", "launches"),
+    [(300, SETTINGS, 2), (WIDE, SETTINGS, 2), (WIDE, [dict(top_p=p) for p in (1, 0.1, 0.9)], 4)],
+    ids=["narrow", "wide", "candidates"],
+)
 def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
-    shape, monkeypatch, tmp_path
+    width, settings, launches, monkeypatch, tmp_path
 ):
     pytest.importorskip("triton", reason="needs Triton")
     from tests.kernels import triton_interpreter
@@ -288,15 +268,15 @@ def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
         compiled.append(triton_interpreter.ptx(kernel, operands, tmp_path))
         return triton_interpreter.launch(kernel, operands)
 
-    logits = normal(shape, "bfloat16")
+    logits = normal((len(settings), width), "bfloat16")
     logits[0, 5] = NAN
-    expected = draws("interpret", 1, logits, SETTINGS)
+    expected = draws("interpret", 1, logits, settings)
     monkeypatch.setattr(interpret, "launch", launch)
     program.cache_clear()
-    actual = draws("interpret", 1, logits, SETTINGS)
+    actual = draws("interpret", 1, logits, settings)
     program.cache_clear()
     np.testing.assert_array_equal(actual, expected)
-    assert len(compiled) == 2
+    assert len(compiled) == launches
 
 
 @pytest.mark.parametrize("backend", sorted({DEFAULT, "triton"}))
@@ -306,7 +286,7 @@ def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
         *(((64, 151_936), "bfloat16", setting) for setting in range(5)),
         ((1, 50_257), "float32", -1),
         ((3, 1), "float16", -1),
-        ((2**14, 2**18), "bfloat16", -1),
+        *(((2**14, 2**18), "bfloat16", setting) for setting in (2, -1)),
     ],
     ids=str,
 )

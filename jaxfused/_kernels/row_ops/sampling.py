@@ -1,248 +1,191 @@
-"""Exact sampling without a sort, in two launches.
+"""Exact sampling without a sort.
 
-The first fills the card and reads the logits once, for the peak and the mass of each block of a
-row. In the second, one program a row draws a block and then a column of it. Options cost passes
+A first launch fills the card and reads the logits once, for the peak and the mass of each block of
+a row. In the last, one program a row draws a block and then a column of it. Options cost passes
 over the live blocks, those whose peak is above a floor: top-k bisects for its floor, and top-p and
 min-p reject a draw that they do not keep, raise the floor to it and draw again.
 
-Every size here depends on the width alone, so a row is summed in one order however many there are.
+Under top-p alone all blocks may be live. One program's pass over them is slow, and a batch waits
+for the row with the most rejections. So two launches in between make each row's first few draws,
+the candidates, and test them with the whole card.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Declaration, RowCall
-from jaxfused._kernels.cards import WARP
-from jaxfused._kernels.language import LOWEST
-from jaxfused._kernels.row import widen
+from jaxfused._kernels.call import Arrays, Declaration, RowCall, Types
 from jaxfused._kernels.row_ops import sampling_rules as rules
+from jaxfused._kernels.row_ops.sampling_blocks import (
+    CANDIDATES,
+    MOST_COLUMNS,
+    BlockedRow,
+    LiveBlocks,
+    Plan,
+    Tile,
+    count_of,
+    sum_above,
+    survey,
+    survey_above,
+)
 from jaxfused._kernels.tiles.grid import program_number
-from jaxfused._kernels.tiles.layout import Layout, divide
-from jaxfused._kernels.tiles.machine import FAST_EXP2, Kernel, Launch, Machine, loop
-from jaxfused._kernels.tiles.rows import iota
+from jaxfused._kernels.tiles.layout import divide
+from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine
 from jaxfused._kernels.tiles.tile import row_sum, total
-from jaxfused._kernels.tiles.tiling import VECTOR, VECTOR_BYTES, ceil_div, clamp, next_power_of_two
 
-_BLOCK = 128  # Columns, unless that makes too many blocks.
-_MOST_BLOCKS = 2048  # One program holds the peaks and the masses of them all.
-_LARGEST_BLOCK = 4096
-_SURVEY_WARPS, _SURVEY_COLUMNS = 4, 4096  # Of a program of the first launch.
-_PASS_WARPS, _PASS_COLUMNS = 16, 32768  # Of the second, and what it has in flight during a pass.
-_DRAW_WARPS = 8  # Of the second, where it makes no pass.
-_FEW_COLUMNS = 8192  # Live blocks up to this size need no loop, and top-k holds them in registers.
-_MOST_PARTS = 4  # A thread takes a vector of each part of a block, which spares shuffles.
 # Each rejection leaves a uniform share of the mass at most, so a row takes about ln(width) attempts
 # at worst, and this many with a chance below 1e-50. It only makes sure that the loop ends.
 _MOST_ATTEMPTS = 128
 
-Tile = list[jax.Array]  # The logits of some blocks, a block to a row, cut into parts.
-
-
-class _Plan:
-    def __init__(self, call: RowCall) -> None:
-        self.call, self.layout, self.width = call, Layout(call), call.width
-        least = clamp(next_power_of_two(call.width), 2 * VECTOR, _BLOCK)
-        self.size = max(least, next_power_of_two(ceil_div(call.width, _MOST_BLOCKS)))
-        self.blocks = ceil_div(call.width, self.size)
-        self.padded = next_power_of_two(self.blocks)
-        self.surveyed, self.few, self.many = (
-            clamp(columns // self.size, 1, self.padded)
-            for columns in (_SURVEY_COLUMNS, _FEW_COLUMNS, _PASS_COLUMNS)
-        )
-        self.spans = ceil_div(self.blocks, self.surveyed)
-        self.stride = self.spans * self.surveyed  # Between rows, in the arrays of blocks.
-        self.rejects = "top_p" in call.operands or "min_p" in call.operands
-        self.passes = self.rejects or "top_k" in call.operands
-        self.warps = self.warps_for(self.padded, _PASS_WARPS if self.passes else _DRAW_WARPS)
-        self.survey_warps = self.warps_for(self.surveyed, _SURVEY_WARPS)
-
-    def warps_for(self, blocks: int, most: int) -> int:
-        return clamp(blocks * self.size // (WARP * VECTOR), 1, most)
-
-    def scratch(self, **dtypes: Any) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (self.call.rows * self.stride,)
-        return {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
-
 
 def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
-    plan = _Plan(call)
-    survey = Kernel(
-        "jaxfused_sample_blocks",
-        functools.partial(_survey, plan),
-        call.rows * plan.spans,
-        plan.survey_warps,
-        plan.scratch(peaks=jnp.float32, masses=jnp.float32),
-    )
-    blocks = launch(survey, {n: a for n, a in operands.items() if n in ("logits", "temperature")})
-    scratch = plan.scratch(live=jnp.int32, live_masses=jnp.float32) if plan.passes else {}
+    plan, arrays = Plan(call), dict(operands)
 
-    def draw(machine: Machine) -> None:
-        _Sampler(plan, machine, program_number(machine, call)).sample()
+    def start(suffix: str, body: Any, programs_a_row: int, warps: int, results: Types) -> None:
+        name, programs = f"jaxfused_sample{suffix}", call.rows * programs_a_row
+        kernel = Kernel(name, functools.partial(body, plan), programs, warps, results)
+        arrays.update(launch(kernel, dict(arrays)))
 
-    kernel = Kernel("jaxfused_sample", draw, call.rows, plan.warps, {**call.results, **scratch})
-    return launch(kernel, operands | blocks)
-
-
-class _Row:
-    """One row of a call. What it has one of is a scalar, so that it can steer a loop."""
-
-    def __init__(self, plan: _Plan, machine: Machine, number: jax.Array) -> None:
-        self.plan, self.machine, self.number = plan, machine, number
-        self.first_block = number * plan.stride
-        # Triton orders a sum by the alignment that it can prove. A lone row must not have more.
-        self.first_logit = self.start("logits") + (number >> (8 * number.itemsize - 1)) * plan.width
-        self.scale = rules.scale_of(self.option("temperature"))
-
-    def start(self, name: str) -> jax.Array:
-        layout, shape = self.plan.layout, self.plan.call.arrays[name].shape
-        return 0 * self.number + layout.offset(self.number, layout.along, layout.strides(shape))
-
-    def option(self, name: str, column: int = 0) -> Any:
-        if name not in self.plan.call.operands:
-            return None
-        return widen(self.machine.load(name, self.start(name) + column, None, 0))
-
-    def logits(self, columns: jax.Array) -> jax.Array:
-        inside = columns < self.plan.width
-        return widen(self.machine.load("logits", self.first_logit + columns, inside, -jnp.inf))
-
-    def tile(self, blocks: jax.Array, warps: int) -> Tile:
-        size = self.plan.size
-        parts = clamp(blocks.size * size // (warps * WARP * VECTOR), 1, _MOST_PARTS)
-        part = max(size // parts, VECTOR)
-        return [self.logits(blocks * size + first + iota(part)) for first in range(0, size, part)]
-
-    def store(self, name: str, blocks: jax.Array, values: jax.Array, tile: Tile) -> None:
-        """One value for each block of `tile`, from the first of the threads that share it.
-
-        As a column, the values would cross shared memory, where every warp waits for the others.
-        """
-        threads = iota(tile[0].shape[1] * self.plan.call.main.dtype.itemsize // VECTOR_BYTES)
-        stored = (threads == 0) & (blocks < self.plan.stride)
-        offsets = self.first_block + blocks + threads
-        self.machine.store(name, offsets, jnp.broadcast_to(values, offsets.shape), stored)
-
-    def mass(self, gaps: jax.Array) -> jax.Array:
-        return self.machine.instruction(FAST_EXP2, gaps * self.scale)
+    blocks = plan.scratch(plan.stride, peaks=jnp.float32, masses=jnp.float32)
+    start("_blocks", survey, plan.spans, plan.survey_warps, blocks)
+    if plan.has_candidates:
+        candidates = plan.scratch(CANDIDATES, candidates=jnp.int32, floors=jnp.float32)
+        start("_candidates", _propose, CANDIDATES, plan.draw_warps, candidates)
+        above = plan.scratch(CANDIDATES * plan.stride, above=jnp.float32)
+        start("_above", survey_above, plan.spans, plan.survey_warps, above)
+    live = plan.scratch(plan.stride, live=jnp.int32, live_masses=jnp.float32) if plan.passes else {}
+    start("", _sample, 1, plan.warps, {**call.results, **live})
+    return {name: arrays[name] for name in call.results}
 
 
-def _column_of(count: int) -> jax.Array:
-    return lax.broadcasted_iota(jnp.int32, (count, 1), 0)
+def _propose(plan: Plan, machine: Machine) -> None:
+    program = program_number(machine, plan.call)
+    number, which = divide(program, CANDIDATES)
+    row = _Sampler(plan, machine, number)
+    token = row.draw(row.whole, which)
+    machine.store("candidates", program, token, None)
+    machine.store("floors", program, row.floor_at(token), None)
 
 
-def _survey(plan: _Plan, machine: Machine) -> None:
-    number, span = divide(program_number(machine, plan.call), plan.spans)
-    blocks = jnp.int32(span) * plan.surveyed + _column_of(plan.surveyed)
-    row = _Row(plan, machine, number)
-    tile = row.tile(blocks, plan.survey_warps)
-    peaks = functools.reduce(jnp.maximum, tile).max(1, keepdims=True)
-    # Under a finite peak, a block's mass is NaN only if it holds a NaN.
-    finite = jnp.minimum(jnp.maximum(peaks, LOWEST), -LOWEST)
-    masses = row_sum(total(row.mass(logits - finite) for logits in tile))
-    row.store("peaks", blocks, peaks, tile)
-    row.store("masses", blocks, masses, tile)
+def _sample(plan: Plan, machine: Machine) -> None:
+    row = _Sampler(plan, machine, program_number(machine, plan.call))
+    pool = row.whole if row.options.top_k is None else row.top_k()
+    token = row.first_accepted(pool) if plan.rejects else row.draw(pool, jnp.int32(0))
+    machine.store("token", row.start("token"), jnp.where(row.valid, token, -1), None)
 
 
-class _Sampler(_Row):
-    def __init__(self, plan: _Plan, machine: Machine, number: jax.Array) -> None:
+class _Pool(NamedTuple):
+    """The tokens above `floor`: each block's mass of them, and the sum of those."""
+
+    floor: jax.Array
+    masses: jax.Array
+    mass: jax.Array
+
+
+class _Sampler(BlockedRow):
+    def __init__(self, plan: Plan, machine: Machine, number: jax.Array) -> None:
         super().__init__(plan, machine, number)
         self.options = rules.Options(*map(self.option, rules.Options._fields))
         self.key, self.row = (self.option("key"), self.option("key", 1)), self.option("row")
         self.blocks = lax.iota(jnp.int32, plan.padded)
-        self.peaks = self._of_blocks("peaks", self.blocks < plan.stride, -jnp.inf)
-        self.surveyed = self._of_blocks("masses", self.blocks < plan.stride, 0)
+        real = self.blocks < plan.stride
+        self.peaks = machine.load("peaks", self.first_block + self.blocks, real, -jnp.inf)
+        surveyed = machine.load("masses", self.first_block + self.blocks, real, 0)
         self.peak = self.peaks.max()
-        self.greedy = self.options.is_greedy(self.peak)
-
-    def _of_blocks(self, name: str, mask: jax.Array, fill: float) -> jax.Array:
-        return self.machine.load(name, self.first_block + self.blocks, mask, fill)
-
-    def sample(self) -> None:
-        masses = self._unless_greedy(self.peaks, self.surveyed * self.mass(self.peaks - self.peak))
-        masses = jnp.where(self.surveyed >= 0, masses, jnp.nan)
-        floor, mass = jnp.float32(-jnp.inf), masses.sum()
-        valid = (mass > 0) & (self.peak > -jnp.inf)
-        filters = valid & ~self.greedy
-        if self.options.top_k is not None:
-            limited = filters & self.options.limits_count(self.plan.width)
-            # Pallas cannot return a constant from a branch.
-            raised, masses, mass = lax.cond(limited, self._top_k, lambda: (mass, masses, mass))
-            floor = jnp.where(limited, raised, floor)
-        if self.plan.rejects:
-            token = self._first_accepted(floor, masses, mass, filters)
-        else:
-            token = self._draw(floor, masses, mass, jnp.int32(0))
-        self.machine.store("token", self.start("token"), jnp.where(valid, token, -1), None)
+        self.greedy, self.least = (
+            self.options.is_greedy(self.peak),
+            self.options.min_p_floor(self.peak),
+        )
+        self.peak_masses = self.mass(self.peaks - self.peak)
+        masses = self._unless_greedy(self.peaks, surveyed * self.peak_masses)
+        masses = jnp.where(surveyed >= 0, masses, jnp.nan)
+        self.whole = _Pool(jnp.float32(-jnp.inf), masses, masses.sum())
+        self.valid = (self.whole.mass > 0) & (self.peak > -jnp.inf)
+        self.filters = self.valid & ~self.greedy
 
     def _unless_greedy(self, logits: jax.Array, masses: jax.Array) -> jax.Array:
         return jnp.where(self.greedy, jnp.float32(logits == self.peak), masses)
 
-    def _masses_above(self, floor: jax.Array, logits: jax.Array) -> jax.Array:
-        return jnp.where(logits > floor, self.mass(logits - self.peak), 0)
-
-    def _draw(self, floor: Any, masses: jax.Array, mass: jax.Array, attempt: Any) -> jax.Array:
-        """A token above `floor`, given the blocks' `masses` above it and their sum."""
+    def draw(self, pool: _Pool, attempt: jax.Array) -> jax.Array:
         shares = [jnp.where(self.greedy, 0, u) for u in rules.uniforms(self.key, self.row, attempt)]
-        first = jnp.maximum(rules.drawn(masses, shares[0] * mass), 0) * self.plan.size
+        first = jnp.maximum(rules.drawn(pool.masses, shares[0] * pool.mass), 0) * self.plan.size
         logits = self.logits(first + lax.iota(jnp.int32, self.plan.size))
-        own = self._unless_greedy(logits, self._masses_above(floor, logits))
+        own = jnp.where(logits > pool.floor, self.mass(logits - self.peak), 0)
+        own = self._unless_greedy(logits, own)
         return first + jnp.maximum(rules.drawn(own, shares[1] * own.sum()), 0)
 
-    def _first_accepted(self, floor: Any, masses: Any, mass: Any, filters: Any) -> jax.Array:
-        """Each attempt draws from a superset of what is kept, so one that is kept is fair."""
-        nucleus, least = self.options.nucleus(mass), self.options.min_p_floor(self.peak)
+    def floor_at(self, token: jax.Array) -> jax.Array:
+        """All that is kept lies above this, if `token` is not."""
+        return jnp.maximum(self.logits(token), self.least)
 
-        def attempt(state: Any) -> Any:
-            number, _, floor, masses, mass = state
-            token = self._draw(floor, masses, mass, number)
-            logit = self.logits(token)
-            floor = jnp.maximum(logit, least)
+    def first_accepted(self, pool: _Pool) -> jax.Array:
+        """Each draw is from a superset of what is kept, so the first that is kept is fair."""
+        nucleus = self.options.nucleus(pool.mass)
 
-            def rejected(above: jax.Array) -> jax.Array:
-                return filters & ((logit <= least) | (above >= nucleus))
+        def rejected(above: _Pool) -> jax.Array:
+            return self.filters & ((above.floor <= self.least) | (above.mass >= nucleus))
 
+        def read_candidate(number: jax.Array, pool: _Pool) -> tuple[jax.Array, _Pool]:
+            # One that is below a rejected candidate shares its floor, and so its verdict.
+            floor = jnp.maximum(pool.floor, self.candidate("floors", number))
+            offsets = (self.first_candidate + number) * self.plan.stride + self.blocks
+            masses = self.machine.load("above", offsets, self.peaks > floor, 0) * self.peak_masses
+            return self.candidate("candidates", number), _Pool(floor, masses, masses.sum())
+
+        def draw_again(number: jax.Array, pool: _Pool) -> tuple[jax.Array, _Pool]:
+            token = self.draw(pool, number)
+            floor = self.floor_at(token)
+            live = self.peaks > floor
             # All that is above the token lies in the live blocks, which often settles it.
-            bound = jnp.where(self.peaks > floor, masses, 0).sum()
-            masses, mass = lax.cond(
-                rejected(bound),
-                lambda: self._weigh(floor, *self._list_live(floor)),
-                lambda: (masses, bound),
+            bound = _Pool(floor, pool.masses, jnp.where(live, pool.masses, 0).sum())
+            above = lax.cond(
+                rejected(bound), lambda: self._above(floor, LiveBlocks(self, live)), lambda: bound
             )
-            return jnp.where(rejected(mass), number + 1, _MOST_ATTEMPTS), token, floor, masses, mass
+            return token, above
 
-        start = jnp.int32(0), jnp.int32(0), floor, masses, mass
-        return lax.while_loop(lambda state: state[0] < _MOST_ATTEMPTS, attempt, start)[1]
+        def attempts(attempt: Callable[..., Any], limit: int, state: Any) -> Any:
+            def step(state: Any) -> Any:
+                number, _, pool = state
+                token, above = attempt(number, pool)
+                return jnp.where(rejected(above), number + 1, _MOST_ATTEMPTS), token, above
 
-    def _top_k(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The floor that top-k sets, the blocks' masses above it, and their sum."""
+            return lax.while_loop(lambda state: state[0] < limit, step, state)
+
+        state = jnp.int32(0), jnp.int32(0), pool
+        if self.plan.has_candidates:
+            state = attempts(read_candidate, CANDIDATES, state)
+        return attempts(draw_again, _MOST_ATTEMPTS, state)[1]
+
+    def top_k(self) -> _Pool:
+        limited = self.filters & self.options.limits_count(self.plan.width)
+        # Pallas cannot return a constant from a branch.
+        pool = lax.cond(limited, self._best_k, lambda: self.whole._replace(floor=self.peak))
+        return pool._replace(floor=jnp.where(limited, pool.floor, self.whole.floor))
+
+    def _best_k(self) -> _Pool:
         k, dtype = self.options.top_k, self.plan.call.main.dtype
         low, high = rules.keys_up_to(self.peak, dtype)
-        # Half of all keys are tiny numbers, so start within a factor of 16 of the peak.
-        near = jnp.maximum(high - (4 << jnp.finfo(dtype).nmant), low + 1)
+        # Half of all keys are tiny numbers, so start within a factor of 4 of the peak.
+        near = high - (2 << jnp.finfo(dtype).nmant)
         # A floor under k peaks is under k logits. It need only leave few blocks live.
         enough = jnp.maximum(k + (k >> 3), self.plan.few)
-        low = self._bisect(lambda floor: _count(self.peaks > floor), enough, low, high, near)
-        live, count = self._list_live(rules.value_of(low, dtype))
-        _, held = self._listed(0, self.plan.few, count)
+        low = self._bisect(lambda floor: count_of(self.peaks > floor), enough, low, high, near)
+        live = LiveBlocks(self, self.peaks > rules.value_of(low, dtype))
 
         def count_above(floor: jax.Array) -> jax.Array:
-            def counts(tile: Tile) -> jax.Array:
-                return total(jnp.int32(logits > floor) for logits in tile)
+            def counts(_: jax.Array, tile: Tile) -> jax.Array:
+                return row_sum(total(jnp.int32(logits > floor) for logits in tile))
 
-            def in_a_pass() -> jax.Array:
-                zeros = jnp.zeros((self.plan.many, 1), jnp.int32)
-                return _count(self._pass(count, lambda _, t, n: n + row_sum(counts(t)), zeros))
+            return live.sum(counts, jnp.int32)
 
-            return lax.cond(count > self.plan.few, in_a_pass, lambda: _count(counts(held)))
-
-        low = self._bisect(count_above, k, low, high, rules.midpoint(low, high))
-        floor = rules.value_of(low, dtype)
-        return floor, *self._weigh(floor, live, count)
+        # The k-th logit is seldom far above the k-th peak.
+        near = low + ((high >> 3) - (low >> 3))
+        low = self._bisect(count_above, k, low, high, near)
+        return self._above(rules.value_of(low, dtype), live)
 
     def _bisect(
         self, count_above: Callable[[Any], Any], enough: Any, low: Any, high: Any, probe: Any
@@ -261,54 +204,23 @@ class _Sampler(_Row):
             low, high, probe = state
             return (low < probe) & (probe < high)  # So the range shrinks, whatever the counts are.
 
-        return lax.while_loop(is_between, narrow, (low, high, probe))[0]
+        return lax.while_loop(is_between, narrow, (low, high, jnp.maximum(probe, low + 1)))[0]
 
-    def _list_live(self, floor: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Which blocks reach above `floor`, and how many. Their numbers go to the array `live`."""
-        live = self.peaks > floor
-        places = jnp.cumsum(jnp.int32(live), 0, dtype=jnp.int32) - 1
-        self.machine.store("live", self.first_block + places, self.blocks, live)
-        count = _count(live)
+    def _above(self, floor: jax.Array, live: LiveBlocks) -> _Pool:
+        def weigh(blocks: jax.Array, tile: Tile) -> jax.Array:
+            masses = sum_above(floor, tile, [self.mass(logits - self.peak) for logits in tile])
+            self.store("live_masses", self.first_block, blocks, masses, tile)
+            return masses
+
+        mass = live.sum(weigh, jnp.float32)
         self.machine.barrier()
-        return live, count
-
-    def _listed(self, first: Any, length: int, count: jax.Array) -> tuple[jax.Array, Tile]:
-        """Some blocks of the list, and their logits. Past its end stands one with no columns."""
-        places, past = first + _column_of(length), self.plan.stride
-        blocks = self.machine.load("live", self.first_block + places, places < count, past)
-        return blocks, self.tile(blocks, self.plan.warps)
-
-    def _pass(self, count: jax.Array, visit: Callable[[Any, Tile, Any], Any], state: Any) -> Any:
-        def step(number: Any, state: Any) -> Any:
-            return visit(*self._listed(number * many, many, count), state)
-
-        many = self.plan.many
-        return loop(divide(count + (many - 1), many)[0], step, state)
-
-    def _weigh(self, floor: jax.Array, live: jax.Array, count: jax.Array) -> tuple[Any, Any]:
-        """Each block's mass above `floor`, and their sum, from the listed blocks."""
-
-        def store(blocks: jax.Array, tile: Tile, _: None) -> None:
-            masses = row_sum(total(self._masses_above(floor, logits) for logits in tile))
-            self.store("live_masses", blocks, masses, tile)
-
-        lax.cond(
-            count > self.plan.few,
-            lambda: self._pass(count, store, None),
-            lambda: store(*self._listed(0, self.plan.few, count), None),
-        )
-        self.machine.barrier()
-        masses = self._of_blocks("live_masses", live, 0)
-        return masses, masses.sum()
-
-
-def _count(flags: jax.Array) -> jax.Array:
-    return jnp.int32(flags).sum(dtype=jnp.int32)
+        masses = self.machine.load("live_masses", self.first_block + self.blocks, live.flags, 0)
+        return _Pool(floor, masses, mass)
 
 
 def _declines(call: RowCall) -> str | None:
-    if call.width > _MOST_BLOCKS * _LARGEST_BLOCK:
-        return f"the sampling kernels take at most {_MOST_BLOCKS * _LARGEST_BLOCK:,} classes"
+    if call.width > MOST_COLUMNS:
+        return f"the sampling kernels take at most {MOST_COLUMNS:,} classes"
     return None
 
 
