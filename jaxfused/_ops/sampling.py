@@ -99,8 +99,9 @@ def _words(key: Any) -> jax.Array:
             f"key is a batch of keys of shape {key.shape}. Pass one key, which serves all the "
             "rows, or give each row its own with jax.vmap(jaxfused.sample)."
         )
-    words = jax.random.key_data(key)
-    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    # Where the bits go unused, they still tell `jax.debug_key_reuse` that the key is spent.
+    words, bits = jax.random.key_data(key), jax.random.bits(key, (2,), jnp.uint32)
+    return words if words.shape == (2,) else bits
 
 
 def _numbered(rows: Sequence[Any]) -> jax.Array:

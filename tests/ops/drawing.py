@@ -1,11 +1,14 @@
 """Seeded draws from `sample`, and the test of whether they are fair."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
 
 import jaxfused
+from jaxfused._kernels.row_ops.sampling_rules import threefry
+from tests.ops.selection_oracles import probabilities
 
 KEY = np.uint32([0, 7])
 OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
@@ -30,6 +33,24 @@ def assert_drawn_from(tokens, expected):
     assert expected[tokens].all(), "a token is outside the kept set"
     assert fits(tokens, expected), "by probability"
     assert fits(tokens, expected, np.arange(len(expected))), "by position"
+
+
+def replayed(logits, row, candidates, top_p):
+    """The kernels' token under `KEY`, by rejection in float64, and how many draws it took."""
+    logits = logits.astype(np.float64)
+    kept, floor = probabilities(logits, top_p=top_p) > 0, -np.inf
+
+    def among(masses, word):
+        return np.searchsorted(masses.cumsum(), masses.sum() * (word[0] >> 8) / 2**24, "right")
+
+    for attempt in itertools.count():
+        words = threefry(KEY, *np.uint32([[2**32 - 1 - attempt], [row]]))
+        masses = np.exp(logits) * ((logits > floor) | (attempt < candidates))
+        first = 128 * among(np.add.reduceat(masses, range(0, len(masses), 128)), words[0])
+        token = first + among(masses[first : first + 128], words[1])
+        if kept[token]:
+            return token, attempt + 1
+        floor = max(floor, logits[token])
 
 
 @functools.cache

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxfused
 from jaxfused._kernels import interpret
-from jaxfused._kernels.row_ops import sampling_rules
+from jaxfused._kernels.row_ops import sampling_blocks, sampling_rules
 from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
-from tests.ops.drawing import KEY, SETTINGS, assert_drawn_from, draws, fits, program
+from tests.ops.drawing import KEY, SETTINGS, assert_drawn_from, draws, fits, program, replayed
 from tests.ops.selection_oracles import probabilities
 from tests.support import DEFAULT, abstract_h100, cuda_kernels, normal
 
@@ -42,6 +42,20 @@ def test_candidates_are_fair_whether_or_not_one_is_accepted(dtype, implementatio
     settings = [dict(top_p=0.1), dict(top_p=0.8), dict(top_p=0.9, min_p=0.2, temperature=1.3)]
     for own, setting in zip(draws(implementation, 200, logits, settings), settings, strict=True):
         assert_drawn_from(own, probabilities(logits, **setting))
+
+
+def test_every_row_and_attempt_has_random_numbers_of_its_own(kernel):
+    """A replay shows a reused counter or a wrong mass in far fewer draws than a histogram."""
+    logits, top_p = normal((96, WIDE), std=1.5), np.resize(np.float32([0.02, 0.1, 0.5]), 96)
+    # In these, the second best token is kept by 3% of the mass above it.
+    logits[64:], top_p[64:] = hard_row(WIDE, np.log([0.105, 0.1, *[0.0795] * 10])), 0.108
+    tokens = jaxfused.sample(KEY, logits, top_p=top_p, implementation=kernel)
+    candidates = sampling_blocks.CANDIDATES
+    expected, attempts = np.transpose(
+        [replayed(logits[row], row, candidates, top_p[row]) for row in range(96)]
+    )
+    assert set(attempts) >= set(range(1, candidates + 3))
+    np.testing.assert_array_equal(tokens, expected)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +186,14 @@ def test_vmap_over_an_option_shares_the_key_and_logs_nothing(capfd):
     first, second = jax.jit(jax.vmap(fn))(np.float32([0.9, 0.9]))
     np.testing.assert_array_equal(first, second)
     assert "simplifier" not in capfd.readouterr().err
+
+
+def test_jax_notices_a_key_that_is_used_twice():
+    def twice(key):
+        return [jaxfused.sample(key, normal(5)) for _ in range(2)]
+
+    with jax.debug_key_reuse(True), pytest.raises(jax.errors.KeyReuseError):
+        jax.jit(twice)(jax.random.key(0))
 
 
 def test_another_kind_of_key_and_a_gradient_around_the_call():

@@ -5,9 +5,9 @@ a row. In the last, one program a row draws a block and then a column of it. Opt
 over the live blocks, those whose peak is above a floor: top-k bisects for its floor, and top-p and
 min-p reject a draw that they do not keep, raise the floor to it and draw again.
 
-Under top-p alone all blocks may be live. One program's pass over them is slow, and a batch waits
-for the row with the most rejections. So two launches in between make each row's first few draws,
-the candidates, and test them with the whole card.
+Under top-p without top-k all blocks may be live. One program's pass over a wide row is slow, and a
+batch waits for the row with the most rejections. So two launches in between make each row's first
+few draws, the candidates, and test them with the whole card.
 """
 
 import functools

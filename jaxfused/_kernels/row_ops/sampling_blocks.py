@@ -27,11 +27,11 @@ from jaxfused._kernels.tiles.tiling import VECTOR, VECTOR_BYTES, ceil_div, clamp
 _BLOCK = 128  # Columns, unless that makes too many blocks.
 _MOST_BLOCKS = 2048  # One program holds the peaks and the masses of them all.
 MOST_COLUMNS = _MOST_BLOCKS * 4096
-_SURVEY_WARPS, _SURVEY_COLUMNS = 4, 4096  # Of a program of the first launch.
-_PASS_WARPS, _PASS_COLUMNS = 16, 16384  # Of the second, and what it has in flight during a pass.
-_DRAW_WARPS = 8  # Of the second, where it makes no pass.
+_SURVEY_WARPS, _SURVEY_COLUMNS = 4, 4096  # Of a program that surveys a span of blocks.
+_PASS_WARPS, _PASS_COLUMNS = 16, 16384  # Of one that passes over a row, and its share of a step.
+_DRAW_WARPS = 8  # Of one that only draws.
 _FEW_COLUMNS = 8192  # Live blocks up to this size need no loop, and are held in registers.
-CANDIDATES = 4  # Draws that the whole card tests. A top-p of 0.9 rejects all in one row of 10,000.
+CANDIDATES = 4  # Draws that the whole card tests. At a top-p of 0.9, all fail 1 time in 10,000.
 _MOST_PARTS = 4  # A thread takes a vector of each part of a block, which spares shuffles.
 
 Tile = list[jax.Array]  # The logits of some blocks, a block to a row, cut into parts.
@@ -122,9 +122,8 @@ def _column_of(count: int) -> jax.Array:
 
 def _span(plan: Plan, machine: Machine, program: jax.Array) -> tuple[BlockedRow, jax.Array]:
     number, span = divide(program, plan.spans)
-    return BlockedRow(plan, machine, number), jnp.int32(span) * plan.surveyed + _column_of(
-        plan.surveyed
-    )
+    blocks = jnp.int32(span) * plan.surveyed + _column_of(plan.surveyed)
+    return BlockedRow(plan, machine, number), blocks
 
 
 def _masses_in(row: BlockedRow, tile: Tile, peaks: jax.Array) -> Tile:
