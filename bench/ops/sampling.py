@@ -21,6 +21,11 @@ _TRACED = dict(
     min_p=Operand((-1,), "float32", mean=0.05, deviation=0.005),
 )
 
+# A server's step takes all four, and a request may set none but top-p.
+_TRACED_BUT_OFF = _TRACED | dict(
+    top_k=Operand((-1,), "int32", high=1), min_p=Operand((-1,), "float32", deviation=0)
+)
+
 
 def _by_sorting(
     key: jax.Array,
@@ -73,7 +78,7 @@ def _implausible(tokens: np.ndarray, x: np.ndarray, key: Any, **given: Any) -> s
         # Tied logits are one value here, and there are few others in half precision.
         values, counts = (a[::-1] for a in np.unique(row, return_counts=True))
         ratios = np.exp((values.astype(np.float64) - values[0]) / temperature)
-        masses = np.where(counts.cumsum() - counts < k, ratios * counts, 0)
+        masses = np.where(counts.cumsum() - counts < (k or len(row)), ratios * counts, 0)
         above, slack = masses.cumsum() - masses, 1 + 1e-5  # For float32's sums.
         masses *= (above < slack * top_p * masses.sum()) & (slack * ratios >= min_p)
         own = np.argmax(values == row[token]) if 0 <= token < len(row) else None
@@ -95,6 +100,7 @@ def _cases(op: Op) -> Iterator[Case]:
     kinds: dict[str, dict[str, Any]] = {
         "top-p": dict(options=dict(top_p=0.9), peers=True),
         "all traced": dict(extras=_TRACED),
+        "all traced, two off": dict(extras=_TRACED_BUT_OFF),
         "temperature": dict(options=dict(temperature=0.7), peers=True),
     }
     for kind, shape, dtype, spreads, factor in (
@@ -106,6 +112,7 @@ def _cases(op: Op) -> Iterator[Case]:
         ("top-p", (8, 262144), "bfloat16", _DEVIATIONS, 3),
         ("all traced", (64, 151936), "bfloat16", _DEVIATIONS, 15),
         ("all traced", (256, 262144), "bfloat16", ["peaked"], 15),
+        ("all traced, two off", (64, 151936), "bfloat16", ["flat"], 15),
         ("all traced", (1, 128256), "bfloat16", ["flat"], 3),
         ("all traced", (8, 151936), "float32", ["peaked"], 3),
         ("temperature", (64, 151936), "bfloat16", ["peaked"], 3),
@@ -126,6 +133,7 @@ SAMPLE = Op(
     note=(
         "1 pass. XLA sorts for top-p, which is 0.9, and runs `jax.random.categorical` for a "
         "temperature alone. Peaked and flat logits are normal, with deviations of 5 and 1. "
+        "The two that are off are top-k and min-p. "
         "FlashInfer's time includes its softmax; it has no one call for all four options."
     ),
     call=_key_first,
