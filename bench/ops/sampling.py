@@ -71,7 +71,7 @@ def _key_first(function: Callable[..., Any], x: Any, key: Any, **options: Any) -
 
 def _implausible(tokens: np.ndarray, x: np.ndarray, key: Any, **given: Any) -> str | None:
     """Each token must be in its row's kept set, and together they must be spread over them."""
-    defaults = dict(temperature=1.0, top_k=x.shape[-1], top_p=1.0, min_p=0.0)
+    defaults = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
     options = [np.broadcast_to(given.get(name, off), len(x)) for name, off in defaults.items()]
     x, places = x.astype(np.float32), []
     for token, row, temperature, k, top_p, min_p in zip(tokens, x, *options, strict=True):

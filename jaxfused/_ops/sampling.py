@@ -99,9 +99,12 @@ def _words(key: Any) -> jax.Array:
             f"key is a batch of keys of shape {key.shape}. Pass one key, which serves all the "
             "rows, or give each row its own with jax.vmap(jaxfused.sample)."
         )
-    # Where the bits go unused, they still tell `jax.debug_key_reuse` that the key is spent.
-    words, bits = jax.random.key_data(key), jax.random.bits(key, (2,), jnp.uint32)
-    return words if words.shape == (2,) else bits
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        return jax.random.bits(key, (2,), jnp.uint32)
+    if jax.debug_key_reuse.value:
+        jax.random.bits(key)  # Only a draw marks a key as spent.
+    return words
 
 
 def _numbered(rows: Sequence[Any]) -> jax.Array:
