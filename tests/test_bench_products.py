@@ -47,6 +47,8 @@ def test_floors(name, microseconds):
 def test_the_compiler_keeps_every_product_of_the_floor(op, products):
     case = next(case for case in cases_on("cpu") if case.op == op)
     floats = {name: x.on_host() for name, x in jax_functions.float_inputs(case, "floor").items()}
+    # XLA counts no flops for a call of cuBLAS.
+    floats = jax.device_put(floats, jax.devices("cpu")[0])
     floor = jax.jit(jax_functions.program(case, "floor")).lower(floats, {}).compile()
     one = 2 * case.tokens * case.features * case.classes
     assert floor.cost_analysis()["flops"] == pytest.approx(products * one, rel=0.05)
