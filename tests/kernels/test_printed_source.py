@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxfused
-from jaxfused._kernels import interpret
+from jaxfused._kernels import cards, interpret
+from jaxfused._kernels.call import Call
+from jaxfused._kernels.matrix_ops import grouped
 from tests.kernels.planning import (
     SMALL_CARD,
     checked_calls,
@@ -129,3 +131,35 @@ def test_kernels_compile_for_an_h100(variant, shape, monkeypatch, tmp_path):
     for name, text in compiled:
         assert ".target sm_90" in text
         assert f".entry {name}" in text
+
+
+def gathering_kernel(card, dtype, features):
+    """The launch of the gradient of 8 experts' matrices, and its operands."""
+    types = {
+        "lhs": jax.ShapeDtypeStruct((2048, features), dtype),
+        "rhs": jax.ShapeDtypeStruct((4096, 768), dtype),
+        "edges": jax.ShapeDtypeStruct((9,), "int32"),
+        "tokens": jax.ShapeDtypeStruct((4096,), "int32"),
+    }
+    out = jax.ShapeDtypeStruct((8, features, 768), dtype)
+    options = {"precision": None, "transposed": False}
+    call, launched = Call("layer", grouped.OUTER, options, types, {"out": out}, card), []
+
+    def launch(kernel, operands):
+        launched.extend([kernel, operands])
+        return {"out": jnp.zeros(out.size, dtype)}
+
+    jax.eval_shape(lambda operands: call.kernels.run(call, operands, launch), types)
+    return launched
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "features"),
+    [(80, "bfloat16", 2046), (86, "float32", 2047), (90, "bfloat16", 2047), (90, "bfloat16", 2048)],
+)
+def test_the_stages_of_a_gathering_product_fit_the_card(capability, dtype, features, tmp_path):
+    """It asks for more stages than would fit, and counts on Triton to spend some on the tokens."""
+    card = cards.Card("any", capability, 108)
+    kernel, operands = gathering_kernel(card, dtype, features)
+    compiled = triton_interpreter.compiled(kernel, operands, tmp_path, capability)
+    assert compiled.metadata.shared <= card.shared_bytes

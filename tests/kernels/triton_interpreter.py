@@ -182,8 +182,8 @@ def launch(kernel, operands, on_run=lambda kernel: None):
     return dict(zip(kernel.results, jax.pure_callback(run, flat, *operands.values()), strict=True))
 
 
-def ptx(kernel, operands, cache):
-    """The printed source, compiled for an H100. Triton writes to the folder `cache`."""
+def compiled(kernel, operands, cache, capability=90):
+    """The printed source, through Triton's compiler, which writes to the folder `cache`."""
     function = _define(kernel.name, triton_source(kernel, operands), libdevice=libdevice)
     arrays = {**operands, **kernel.results}
     signature = {f"{name}_ptr": f"*{_triton_dtype(a.dtype)}" for name, a in arrays.items()}
@@ -194,4 +194,8 @@ def ptx(kernel, operands, cache):
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_CACHE_DIR", str(cache))
-        return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+
+def ptx(kernel, operands, cache):
+    return compiled(kernel, operands, cache).asm["ptx"]

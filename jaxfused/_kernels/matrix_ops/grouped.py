@@ -18,6 +18,7 @@ from jaxfused._kernels.matrix_ops import blocks, groups
 from jaxfused._kernels.matrix_ops.program import (
     Lanes,
     Program,
+    Totals,
     clamped,
     lanes,
     multiplying,
@@ -116,22 +117,15 @@ def _outer(program: Program) -> None:
     rows = lanes(row * cut.rows, cut.rows, height)
     columns = lanes(column * cut.columns, cut.columns, width)
 
-    def inner(step: Any) -> Lanes:
-        return lanes(first + step * cut.depth, cut.depth, end)
-
-    def tokens(step: Any) -> jax.Array | None:
-        return program.read("tokens", *inner(step)) if program.has("tokens") else None
-
-    # Tokens are read a step ahead. Triton would spend half of its stages on waiting for them.
-    def add(step: Any, state: Any) -> Any:
-        (own, totals), ahead, at = state, tokens(step + 1), inner(step)
-        lhs = program.load(
-            "lhs", rows, at if own is None else Lanes(own, at.exist), transposed=True
-        )
-        return ahead, program.added(totals, lhs, program.load("rhs", at, columns))
+    def add(step: Any, totals: Totals) -> Totals:
+        inner = sources = lanes(first + step * cut.depth, cut.depth, end)
+        if program.has("tokens"):
+            sources = Lanes(program.read("tokens", *inner), inner.exist)
+        lhs = program.load("lhs", rows, sources, transposed=True)
+        return program.added(totals, lhs, program.load("rhs", inner, columns))
 
     steps, _ = divide(end - first + (cut.depth - 1), cut.depth)
-    _, [total] = loop(steps, add, (tokens(0), (program.zeros(rows),)))
+    [total] = loop(steps, add, (program.zeros(rows),))
     if program.call.options["transposed"]:
         program.store("out", columns, rows, total.T, group)
     else:
@@ -143,8 +137,9 @@ def _run_outer(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     edges, (rows, width), height = operands.pop("edges"), operands["rhs"].shape, call.main.shape[1]
     count = edges.size - 1
     cut = blocks.for_product(call, count, height, width, ceil_div(rows, count))
-    if "tokens" in operands:  # Each stage waits for its tokens before the loop can start.
-        cut = dataclasses.replace(cut, stages=min(cut.stages, 3))
+    # Triton gives half of its stages to the tokens, if it can copy their rows 4 bytes at a time.
+    if "tokens" in operands and height * call.main.dtype.itemsize % 4 == 0:
+        cut = dataclasses.replace(cut, stages=2 * min(cut.stages, 3) - 1)
     # The largest groups go first, or the card would idle while the last programs worked on one.
     fields = edges[:-1], edges[1:], jnp.arange(count, dtype=jnp.int32)
     _, *turns = lax.sort((edges[:-1] - edges[1:], *fields), num_keys=1)
