@@ -28,13 +28,15 @@ that an op cannot do without. [Benchmarks](../../docs/benchmarks.md) has the met
 
 @dataclasses.dataclass
 class Stored:
-    """A folder of results. `others` are the further GPU runs, by name."""
+    """A folder of results. The dictionaries hold the further GPU runs of each kind, by name."""
 
     gpu: Run | None
     cpu: Run | None
     models: dict[str, Any] | None
     others: dict[str, Run]
     products: Run | None = None
+    other_products: dict[str, Run] = dataclasses.field(default_factory=dict)
+    other_models: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def load(cls, directory: Path) -> "Stored":
@@ -48,7 +50,9 @@ class Stored:
             for name, run in runs.items()
             if run.environment["platform"] == "gpu" and row_cases & set(run.cases)
         }
-        return cls(gpu, cpu, files.get("models"), others, runs.get("products"))
+        models = {name: fields for name, fields in files.items() if name.startswith("models-")}
+        products = {name: run for name, run in runs.items() if name.startswith("products-")}
+        return cls(gpu, cpu, files.get("models"), others, runs.get("products"), products, models)
 
 
 def _show(table: tables.Table) -> str:
@@ -96,10 +100,20 @@ def _gpu(run: Run) -> Iterator[str]:
     yield from ("## Compile time, launches and memory", where(lambda case: case.cold, *COSTS))
 
 
-def _products(run: Run) -> Iterator[str]:
-    yield from ("## The loss head and the experts", tables.setting(run))
+def _product_times(title: str, run: Run) -> Iterator[str]:
+    yield from (f"## {title}", tables.setting(run))
     for caption, table in product_tables.times(run).values():
-        yield from (caption, _show(table))
+        if len(table) > 1:
+            yield from (caption, tables.markdown(table))
+
+
+def _models(title: str, models: dict[str, Any]) -> Iterator[str]:
+    yield from (f"## {title}", tables.conditions(models["environment"]))
+    yield _show(tables.models(models["rows"]))
+
+
+def _products(run: Run) -> Iterator[str]:
+    yield from _product_times("The loss head and the experts", run)
     yield from ("### Targets", product_tables.tally(run), _show(product_tables.targets(run)))
     yield from ("### By back end", _show(product_tables.back_ends(run)))
     yield from ("### Skipped, failed or wrong", _show(product_tables.problems(run)))
@@ -109,7 +123,7 @@ def _other(name: str, run: Run, main: Run | None) -> Iterator[str]:
     cases = gpu_cases()
     yield from (f"## Run {name}", f"{tables.setting(run)}\n{tables.tally(run, cases)}")
     if main and main.environment["card"] == run.environment["card"]:
-        compared = compare.pairs(main, run)
+        compared = [pair for pair in compare.pairs(main, run) if pair.case.name in run.cases]
         yield f"Against `gpu.json`: {compare.summary(compared, RUNS_AGREE_PERCENT)}"
         if slower := [pair for pair in compared if pair.is_slower(RUNS_AGREE_PERCENT)]:
             yield _show(compare.table(main, run, slower))
@@ -124,9 +138,12 @@ def full_page(stored: Stored) -> str:
         parts += _gpu(stored.gpu)
     if stored.products:
         parts += _products(stored.products)
-    if models := stored.models:
-        parts += ["## Whole models", tables.conditions(models["environment"])]
-        parts += [_show(tables.models(models["rows"]))]
+    if stored.models:
+        parts += _models("Whole models", stored.models)
+    for name, models in stored.other_models.items():
+        parts += _models(f"Run {name}", models)
+    for name, run in stored.other_products.items():
+        parts += _product_times(f"Run {name}", run)
     for name, run in stored.others.items():
         parts += _other(name, run, stored.gpu)
     if run := stored.cpu:

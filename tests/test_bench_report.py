@@ -9,6 +9,7 @@ from bench.cases import gpu_cases
 from bench.providers import Job
 from bench.results import Run
 from tests.test_bench import CASES, CEILING, ENVIRONMENT, SOFTMAX, timed
+from tests.test_bench_products import HEAD
 
 
 def whole_run(ours=180, names=tuple(providers.PROVIDERS)):
@@ -94,6 +95,27 @@ def test_the_report_writes_both_pages_and_draws_the_charts(tmp_path):
     assert "The median change is +10.0%." in full
     for name in ("benchmark.png", "ceiling.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_further_runs_have_sections_of_their_own(tmp_path):
+    whole_run().save(tmp_path / "gpu.json")
+    few, head = Run(ENVIRONMENT, CEILING), Run(ENVIRONMENT, CEILING)
+    for direction in ("forward", "train"):
+        few.add(Job(SOFTMAX, "jaxfused", direction), timed(180, implementation="triton"))
+    few.save(tmp_path / "few.json")
+    head.add(Job(HEAD, "floor", HEAD.direction), timed(21_000))
+    head.save(tmp_path / "products-newer.json")
+    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
+    models = {"environment": ENVIRONMENT, "rows": [row | dict(plain_temp_gib=8, fused_temp_gib=6)]}
+    (tmp_path / "models-newer.json").write_text(json.dumps(models))
+
+    sections = pages.full_page(pages.Stored.load(tmp_path)).split("\n## Run ")[1:]
+    by_name = dict(section.split("\n", 1) for section in sections)
+    assert by_name.keys() == {"few", "products-newer", "models-newer"}
+    assert f"| {HEAD.name} | 21.00 |" in by_name["products-newer"]
+    assert "| GPT | train | 3.00 | 2.00 | 1.50x |" in by_name["models-newer"]
+    assert "0 of 2 times" in by_name["few"]
+    assert "no valid result" not in by_name["few"]
 
 
 def test_the_pages_show_the_stored_results():
