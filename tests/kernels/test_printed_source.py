@@ -1,6 +1,7 @@
 """The kernels' printed Triton source: against the oracles, and through Triton's compiler."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -163,3 +164,16 @@ def test_the_stages_of_a_gathering_product_fit_the_card(capability, dtype, featu
     kernel, operands = gathering_kernel(card, dtype, features)
     compiled = triton_interpreter.compiled(kernel, operands, tmp_path, capability)
     assert compiled.metadata.shared <= card.shared_bytes
+
+
+def test_no_plain_load_stalls_a_gathering_product(tmp_path):
+    kernel, operands = gathering_kernel(cards.H100, "bfloat16", 2048)
+    program = triton_interpreter.compiled(kernel, operands, tmp_path).asm["ttgir"]
+    [loop] = re.findall(r"(?s)scf\.for .*?scf\.yield", program)
+    assert loop.count("async_copy_global_to_local") == 3  # The tokens and both factors.
+    assert "tt.load" not in loop
+
+
+def test_rows_that_triton_cannot_pipeline_get_no_stages_for_their_tokens():
+    odd, even = (gathering_kernel(cards.H100, "bfloat16", n)[0].stages for n in (2047, 2046))
+    assert odd < even

@@ -137,7 +137,8 @@ def _run_outer(call: Call, operands: Arrays, launch: Launch) -> Arrays:
     edges, (rows, width), height = operands.pop("edges"), operands["rhs"].shape, call.main.shape[1]
     count = edges.size - 1
     cut = blocks.for_product(call, count, height, width, ceil_div(rows, count))
-    # Triton gives half of its stages to the tokens, if it can copy their rows 4 bytes at a time.
+    # Triton pipelines the tokens and then the rows that they select, if those are a multiple of 4
+    # bytes long. So n blocks in flight take 2n - 1 stages, and a fourth gains nothing.
     if "tokens" in operands and height * call.main.dtype.itemsize % 4 == 0:
         cut = dataclasses.replace(cut, stages=2 * min(cut.stages, 3) - 1)
     # The largest groups go first, or the card would idle while the last programs worked on one.
