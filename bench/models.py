@@ -122,12 +122,13 @@ def kept_rows(path: Path, described: dict[str, Any]) -> tuple[Path, list[Row]]:
     stored = json.loads(path.read_text())
     if results.setup(stored["environment"]) == results.setup(described):
         return path, stored["rows"]
-    return path.with_stem("models-partial"), []
+    return path.with_stem(f"{path.stem}-partial"), []
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument("--output", metavar="DIR", type=Path, default=results.DIRECTORY)
+    parser.add_argument("--name", default="models", help="of the file, for a further run")
     parser.add_argument("--profile", action="store_true", help="print the costliest kernels")
     parser.add_argument(
         "--only",
@@ -152,7 +153,7 @@ def main(argv: list[str] | None = None) -> None:
                 compiling.append((case, futures))
 
     args.output.mkdir(parents=True, exist_ok=True)
-    path, described = args.output / "models.json", environment.describe()
+    path, described = args.output / f"{args.name}.json", environment.describe()
     path, kept = kept_rows(path, described) if args.only else (path, [])
     rows, measured = {(row["model"], row["step"]): row for row in kept}, 0
     print(f"{title('model', 'step')} plain ms fused ms speed-up plain GiB fused GiB  target")

@@ -45,14 +45,12 @@ class Stored:
         runs = {name: Run(**fields) for name, fields in files.items() if "cases" in fields}
         gpu, cpu = runs.pop("gpu", None), runs.pop("cpu", None)
         row_cases = {case.name for case in gpu_cases()}
-        others = {
-            name: run
-            for name, run in runs.items()
-            if run.environment["platform"] == "gpu" and row_cases & set(run.cases)
-        }
-        models = {name: fields for name, fields in files.items() if name.startswith("models-")}
-        products = {name: run for name, run in runs.items() if name.startswith("products-")}
-        return cls(gpu, cpu, files.get("models"), others, runs.get("products"), products, models)
+        products, models = runs.pop("products", None), files.pop("models", None)
+        further = {name: run for name, run in runs.items() if run.environment["platform"] == "gpu"}
+        others = {name: run for name, run in further.items() if row_cases & set(run.cases)}
+        other_products = {name: run for name, run in further.items() if name not in others}
+        other_models = {name: fields for name, fields in files.items() if "rows" in fields}
+        return cls(gpu, cpu, models, others, products, other_products, other_models)
 
 
 def _show(table: tables.Table) -> str:
@@ -144,6 +142,8 @@ def full_page(stored: Stored) -> str:
         parts += _models(f"Run {name}", models)
     for name, run in stored.other_products.items():
         parts += _product_times(f"Run {name}", run)
+        if len(problems := product_tables.problems(run)) > 1:
+            parts.append(_show(problems))
     for name, run in stored.others.items():
         parts += _other(name, run, stored.gpu)
     if run := stored.cpu:

@@ -104,15 +104,17 @@ def test_further_runs_have_sections_of_their_own(tmp_path):
         few.add(Job(SOFTMAX, "jaxfused", direction), timed(180, implementation="triton"))
     few.save(tmp_path / "few.json")
     head.add(Job(HEAD, "floor", HEAD.direction), timed(21_000))
-    head.save(tmp_path / "products-newer.json")
+    head.add(Job(HEAD, "xla", HEAD.direction), providers.failure("out of memory"))
+    head.save(tmp_path / "head.json")
     row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
     models = {"environment": ENVIRONMENT, "rows": [row | dict(plain_temp_gib=8, fused_temp_gib=6)]}
     (tmp_path / "models-newer.json").write_text(json.dumps(models))
 
     sections = pages.full_page(pages.Stored.load(tmp_path)).split("\n## Run ")[1:]
     by_name = dict(section.split("\n", 1) for section in sections)
-    assert by_name.keys() == {"few", "products-newer", "models-newer"}
-    assert f"| {HEAD.name} | 21.00 |" in by_name["products-newer"]
+    assert by_name.keys() == {"few", "head", "models-newer"}
+    assert f"| {HEAD.name} | 21.00 |" in by_name["head"]
+    assert "failed: out of memory" in by_name["head"]
     assert "| GPT | train | 3.00 | 2.00 | 1.50x |" in by_name["models-newer"]
     assert "0 of 2 times" in by_name["few"]
     assert "no valid result" not in by_name["few"]
