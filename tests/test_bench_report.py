@@ -19,6 +19,12 @@ def whole_run(ours=180, names=tuple(providers.PROVIDERS)):
     return run
 
 
+def save_models(path):
+    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
+    rows = [row | dict(plain_temp_gib=8, fused_temp_gib=6)]
+    path.write_text(json.dumps({"environment": ENVIRONMENT, "rows": rows}))
+
+
 @pytest.mark.parametrize(
     ("result", "within", "status", "words"),
     [
@@ -72,9 +78,7 @@ def test_the_report_writes_both_pages_and_draws_the_charts(tmp_path):
     run.save(tmp_path / "gpu.json")
     run.save(tmp_path / "gpu-partial.json")
     whole_run(198, ["jaxfused", "xla"]).save(tmp_path / "newer.json")
-    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
-    rows = [row | dict(plain_temp_gib=8, fused_temp_gib=6)]
-    (tmp_path / "models.json").write_text(json.dumps({"environment": ENVIRONMENT, "rows": rows}))
+    save_models(tmp_path / "models.json")
     page = tmp_path / "benchmarks.md"
     names = ("headlines", "losses", "runs", "models")
     page.write_text(
@@ -106,9 +110,7 @@ def test_further_runs_have_sections_of_their_own(tmp_path):
     head.add(Job(HEAD, "floor", HEAD.direction), timed(21_000))
     head.add(Job(HEAD, "xla", HEAD.direction), providers.failure("out of memory"))
     head.save(tmp_path / "head.json")
-    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
-    models = {"environment": ENVIRONMENT, "rows": [row | dict(plain_temp_gib=8, fused_temp_gib=6)]}
-    (tmp_path / "models-newer.json").write_text(json.dumps(models))
+    save_models(tmp_path / "models-newer.json")
 
     sections = pages.full_page(pages.Stored.load(tmp_path)).split("\n## Run ")[1:]
     by_name = dict(section.split("\n", 1) for section in sections)

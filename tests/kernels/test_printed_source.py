@@ -150,7 +150,7 @@ def gathering_kernel(card, dtype, features):
         launched.extend([kernel, operands])
         return {"out": jnp.zeros(out.size, dtype)}
 
-    jax.eval_shape(lambda operands: call.kernels.run(call, operands, launch), types)
+    jax.eval_shape(lambda operands: call.run(operands, launch), types)
     return launched
 
 
