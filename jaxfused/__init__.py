@@ -1,21 +1,21 @@
 """Fused GPU kernels for what XLA does badly in a transformer."""
 
 from jaxfused._dispatch.explain import explain
-from jaxfused._ops.cross_entropy import softmax_cross_entropy_with_integer_labels
-from jaxfused._ops.dispatch_plan import DispatchPlan, dispatch_plan, routing_bitmatrix
 from jaxfused._ops.experts.layer import mixture_of_experts
 from jaxfused._ops.experts.pairs import combine, dispatch
 from jaxfused._ops.experts.ragged_dot import ragged_dot
-from jaxfused._ops.log_probs import LogProbs, log_probs
 from jaxfused._ops.loss_head.cross_entropy import linear_cross_entropy
 from jaxfused._ops.loss_head.log_probs import linear_log_probs
-from jaxfused._ops.masked_softmax import masked_softmax
-from jaxfused._ops.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from jaxfused._ops.rope import rms_norm_rope
-from jaxfused._ops.routing import Routing, top_k_routing
-from jaxfused._ops.sampling import sample
-from jaxfused._ops.softmax import log_softmax, softmax
-from jaxfused._ops.top_k import top_k
+from jaxfused._ops.losses.cross_entropy import softmax_cross_entropy_with_integer_labels
+from jaxfused._ops.losses.log_probs import LogProbs, log_probs
+from jaxfused._ops.norms.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxfused._ops.norms.rope import rms_norm_rope
+from jaxfused._ops.routing.dispatch_plan import DispatchPlan, dispatch_plan, routing_bitmatrix
+from jaxfused._ops.routing.routing import Routing, top_k_routing
+from jaxfused._ops.sampling.sampling import sample
+from jaxfused._ops.softmax.masked_softmax import masked_softmax
+from jaxfused._ops.softmax.softmax import log_softmax, softmax
+from jaxfused._ops.top_k.top_k import top_k
 
 __all__ = [
     "DispatchPlan",

@@ -92,6 +92,7 @@ def test_what_runs_where(capsys):
 
 def test_the_op_in_the_contributing_page(implementation, monkeypatch):
     monkeypatch.setattr(self_check, "LINES", {})
+    monkeypatch.setitem(sys.modules, "jaxfused._ops.l2", types.ModuleType("jaxfused._ops.l2"))
     *files, tests = blocks("docs/contributing.md", "python")
     for source in files:
         module = types.ModuleType(re.match(r"# (\S+)\.py", source)[1].replace("/", "."))

@@ -9,10 +9,10 @@ import jax
 
 from jaxfused._dispatch import lowering
 from jaxfused._kernels.cards import H100, Card
-from jaxfused._kernels.row_ops import wide_top_k
 from jaxfused._kernels.tiles import grid
 from jaxfused._kernels.tiles.layout import Layout
 from jaxfused._kernels.tiles.tiling import over_statistics
+from jaxfused._ops.top_k.kernels import wide_top_k
 from tests.kernels.variants import VARIANTS
 from tests.ops.harness import check, is_float, program, split
 from tests.support import normal

@@ -10,7 +10,7 @@ import pytest
 import jaxfused
 from jaxfused._kernels import cards, interpret
 from jaxfused._kernels.call import Call
-from jaxfused._kernels.matrix_ops import grouped
+from jaxfused._ops.experts.kernels import products as grouped
 from tests.kernels.planning import (
     SMALL_CARD,
     checked_calls,

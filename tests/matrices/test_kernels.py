@@ -11,7 +11,8 @@ import pytest
 import jaxfused
 from jaxfused._kernels import cards
 from jaxfused._kernels.call import Call
-from jaxfused._kernels.matrix_ops import blocks, grouped
+from jaxfused._kernels.matrices import blocks
+from jaxfused._ops.experts.kernels import products as grouped
 from tests.kernels.planning import recorded_calls
 from tests.matrices import calls
 from tests.matrices.calls import CALLS

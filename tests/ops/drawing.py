@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxfused
-from jaxfused._kernels.row_ops.sampling_rules import threefry
+from jaxfused._ops.sampling.rules import threefry
 from tests.ops.selection_oracles import probabilities
 
 KEY = np.uint32([0, 7])

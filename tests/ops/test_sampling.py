@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxfused
 from jaxfused._kernels import interpret
-from jaxfused._kernels.row_ops import sampling_blocks, sampling_rules
+from jaxfused._ops.sampling import rules as sampling_rules
+from jaxfused._ops.sampling.kernels import blocks as sampling_blocks
 from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
 from tests.ops.drawing import KEY, SETTINGS, assert_drawn_from, draws, fits, program, replayed
 from tests.ops.selection_oracles import probabilities

@@ -1,4 +1,4 @@
-"""The steps for an expert's middle. `_kernels/matrix_ops/hidden.py` describes their arrays."""
+"""The steps for an expert's middle. `_ops/experts/kernels/hidden.py` describes their arrays."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops import hidden as kernels
-from jaxfused._kernels.matrix_ops.hidden import PRE_ACTIVATIONS
 from jaxfused._kernels.row import widen
 from jaxfused._ops.experts.activation import Activation
+from jaxfused._ops.experts.kernels import hidden as kernels
+from jaxfused._ops.experts.kernels.hidden import PRE_ACTIVATIONS
 from jaxfused._ops.experts.products import grouped
 from jaxfused._ops.rows import take_rows
 

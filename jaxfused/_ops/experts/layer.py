@@ -13,16 +13,16 @@ from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops.groups import edges_of
-from jaxfused._kernels.matrix_ops.hidden import PRE_ACTIVATIONS
 from jaxfused._kernels.row import Row
 from jaxfused._ops import checks, self_check
-from jaxfused._ops.dispatch_plan import Plan, dispatch_plan
 from jaxfused._ops.experts.activation import Activation, traced
+from jaxfused._ops.experts.groups import edges_of
 from jaxfused._ops.experts.hidden import Hidden, HiddenGradient
+from jaxfused._ops.experts.kernels.hidden import PRE_ACTIVATIONS
 from jaxfused._ops.experts.pairs import Collect, combine, dispatch
 from jaxfused._ops.experts.products import Outer, Product
 from jaxfused._ops.experts.ragged_dot import ragged_dot
+from jaxfused._ops.routing.dispatch_plan import Plan, dispatch_plan
 from jaxfused._ops.rows import accumulator
 from jaxfused._ops.self_check import integers, normal
 

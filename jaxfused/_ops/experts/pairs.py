@@ -14,10 +14,10 @@ from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.matrix_op import MatrixOp, Step
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops import pairs as kernels
 from jaxfused._kernels.row import widen
 from jaxfused._ops import checks, self_check
-from jaxfused._ops.dispatch_plan import DispatchPlan
+from jaxfused._ops.experts.kernels import pairs as kernels
+from jaxfused._ops.routing.dispatch_plan import DispatchPlan
 from jaxfused._ops.rows import take_rows
 from jaxfused._ops.self_check import integers, normal
 

@@ -1,4 +1,4 @@
-"""The steps that multiply groups of rows. `_kernels/matrix_ops/grouped.py` names their operands.
+"""The steps that multiply groups of rows. `_ops/experts/kernels/products.py` names their operands.
 
 The references loop over tiles of rows, so their time and memory grow with the rows, and not with
 the rows times the groups.
@@ -14,9 +14,9 @@ from jax import lax
 
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops import grouped as kernels
-from jaxfused._kernels.matrix_ops import groups
 from jaxfused._kernels.tiles.tiling import clamp, next_power_of_two
+from jaxfused._ops.experts import groups
+from jaxfused._ops.experts.kernels import products as kernels
 from jaxfused._ops.rows import accumulator, product, take_rows
 
 _LOWEST_TILE, _HIGHEST_TILE = 8, 512

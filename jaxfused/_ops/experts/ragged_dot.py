@@ -16,8 +16,8 @@ from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Differentiable, Specs, Wanted
 from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops.groups import edges_of
 from jaxfused._ops import checks, self_check
+from jaxfused._ops.experts.groups import edges_of
 from jaxfused._ops.experts.products import Outer, Product
 from jaxfused._ops.self_check import normal
 

@@ -9,13 +9,14 @@ from jax.typing import ArrayLike
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops.logits import UNDERFLOW
-from jaxfused._ops import checks, log_probs, self_check
-from jaxfused._ops.log_probs import LogProbs, checked_temperature
+from jaxfused._ops import checks, self_check
 from jaxfused._ops.loss_head import cross_entropy, head
 from jaxfused._ops.loss_head.chunks import Chunk, Projection
 from jaxfused._ops.loss_head.head import Head
+from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
 from jaxfused._ops.loss_head.logits import Gradient
+from jaxfused._ops.losses import log_probs
+from jaxfused._ops.losses.log_probs import LogProbs, checked_temperature
 
 
 def linear_log_probs(

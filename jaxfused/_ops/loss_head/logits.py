@@ -10,9 +10,9 @@ from jax import lax
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrix_ops import logits as kernels
-from jaxfused._kernels.matrix_ops.logits import UNDERFLOW
 from jaxfused._kernels.row import widen
+from jaxfused._ops.loss_head.kernels import logits as kernels
+from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
 from jaxfused._ops.rows import positions, product, soft_capped
 
 

@@ -1,0 +1,1 @@
+"""The language that kernels on matrices are written in."""

@@ -1,1 +1,0 @@
-"""The kernels of the row ops: for each, its bodies and their declaration."""

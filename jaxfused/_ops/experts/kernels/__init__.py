@@ -1,0 +1,1 @@
+"""The kernels of the ops in the folder above."""

@@ -1,0 +1,1 @@
+"""Losses and log-probabilities of logits that are already in memory."""

@@ -1,0 +1,232 @@
+"""`log_probs`."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfused._dispatch.apply import apply
+from jaxfused._dispatch.op import Apply, Differentiable, Wanted
+from jaxfused._dispatch.row_op import RowOp
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.row import widen
+from jaxfused._ops import checks, self_check
+from jaxfused._ops.losses.kernels import log_probs as kernels
+from jaxfused._ops.rows import saved_sum, soft_capped
+from jaxfused._ops.self_check import integers, normal
+
+
+class LogProbs(NamedTuple):
+    """Three numbers a row, of the distribution `softmax(cap(logits) / temperature)`."""
+
+    log_prob: jax.Array  # Of the label.
+    entropy: jax.Array
+    logsumexp: jax.Array
+
+
+def checked_temperature(
+    temperature: Any, rows_shape: Sequence[Any], *data: jax.Array | None
+) -> jax.Array | None:
+    """A float array that broadcasts to the rows, or None for a static 1."""
+    if isinstance(temperature, numbers.Real | np.generic):
+        number = checks.number("temperature", temperature)
+        if number <= 0:
+            raise ValueError(f"temperature is {number}. It must be positive.")
+        if number == 1:
+            return None
+    result = checks.parameter("temperature", temperature, *data)
+    checks.broadcasts_to("temperature", result, rows_shape, of="the rows")
+    return result
+
+
+def log_probs(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    ignore_index: int | None = None,
+    axis_name: checks.AxisName = None,
+    implementation: str | None = None,
+) -> LogProbs:
+    """The label's log-probability, the entropy and the logsumexp of each row, in at least float32.
+
+    They are of `softmax(cap(logits) / temperature)` over the last axis, and all differentiable.
+
+    Args:
+        logits: Scores, with the classes along the last axis.
+        labels: Integers with the shape of `logits` less that axis; sizes of 1 in either broadcast.
+            A label that is neither a class nor `ignore_index` gives a NaN `log_prob` and gradient.
+        temperature: A positive number, or an array that broadcasts to the rows. An entry of an
+            array that is not positive gives NaN for its rows.
+        softcap: Replaces each logit `s` by `softcap * tanh(s / softcap)` first.
+        ignore_index: Rows with this label have three zeros, and gradient 0.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which the classes are split.
+            Labels count along the whole row.
+        implementation: The back end. None picks the fastest that can run the call.
+    """
+    logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
+    checks.has_axes("logits", logits, 1, "a last axis of classes")
+    of = f"logits of shape {logits.shape}"
+    rows = checks.one_class_each(labels, logits.shape[:-1], "row", of)
+    tempers = checked_temperature(temperature, rows, logits)
+    op = LogProbsForward(
+        checks.row(-1, logits.ndim, axis_name),
+        None if ignore_index is None else checks.index("ignore_index", ignore_index),
+        checks.softcap(softcap),
+    )
+    results = apply(
+        op,
+        implementation,
+        logits=logits,
+        labels=labels[..., None],
+        temperature=None if tempers is None else tempers[..., None],
+    )
+    return LogProbs(*(results[name].squeeze(-1) for name in LogProbs._fields))
+
+
+_STATISTICS = "peak", "total", "moment"  # As `Tile.moments` gives them.
+_COTANGENTS = tuple(f"d{name}" for name in LogProbs._fields)
+
+
+class _Rows(NamedTuple):
+    """What the references share. Gaps are below the peak and finite, and masses are relative."""
+
+    capped: jax.Array
+    scale: Any
+    peak: jax.Array
+    gaps: jax.Array
+    masses: jax.Array
+
+
+@dataclass(frozen=True)
+class _Distribution(RowOp):
+    ignore_index: int | None
+    softcap: float | None
+
+    replicated = (
+        *("labels", "temperature", "dtemperature"),
+        *(*LogProbs._fields, *_COTANGENTS, *_STATISTICS),
+    )
+
+    def _counted(self, labels: jax.Array, values: Any, otherwise: float = 0) -> Any:
+        """An ignored row may hold anything, NaN included."""
+        if self.ignore_index is None:
+            return values
+        return jnp.where(labels == self.ignore_index, otherwise, values)
+
+    def _nan_unless_a_class(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+        is_class = (labels >= 0) & (labels < self.row.width(logits))
+        return self._counted(labels, jnp.where(is_class, 1, jnp.nan), 1)
+
+    def _rows(self, logits: jax.Array, temperature: Any, peak: Any = None) -> _Rows:
+        capped = widen(logits) if self.softcap is None else soft_capped(widen(logits), self.softcap)
+        scale: Any = 1
+        if temperature is not None:
+            scale = jnp.where(temperature > 0, 1 / temperature.astype(capped.dtype), jnp.nan)
+        peak = self.row.peak(capped) if peak is None else peak
+        impossible = capped - peak == -jnp.inf
+        gaps = jnp.where(impossible, 0, capped - peak)
+        return _Rows(capped, scale, peak, gaps, jnp.where(impossible, 0, jnp.exp(gaps * scale)))
+
+    def _recalled(self, operands: Arrays) -> tuple[_Rows, jax.Array, jax.Array]:
+        """For a backward op: the rows, the sum of their masses, and their mean gap."""
+
+        def counted(name: str, otherwise: float) -> Any:
+            given = operands.get(name)
+            return None if given is None else self._counted(operands["labels"], given, otherwise)
+
+        rows = self._rows(counted("logits", 0), counted("temperature", 1), counted("peak", 0))
+        total = saved_sum(self.row, counted("total", 1), rows.masses)
+        moment = saved_sum(self.row, counted("moment", 0), rows.masses * rows.gaps)
+        return rows, total, moment / total
+
+    def _cotangents(self, operands: Arrays) -> list[jax.Array]:
+        labels = operands["labels"]
+        own, *others = (self._counted(labels, operands[name]) for name in _COTANGENTS)
+        return [own * self._nan_unless_a_class(labels, operands["logits"]), *others]
+
+
+@dataclass(frozen=True)
+class LogProbsForward(_Distribution, Differentiable):
+    name = "log_probs"
+    kernels = kernels.FORWARD
+    differentiable = LogProbs._fields
+
+    def reference(self, logits: jax.Array, labels: jax.Array, temperature: Any = None) -> Arrays:
+        capped, scale, peak, gaps, masses = self._rows(logits, temperature)
+        total, moment = self.row.sum(masses), self.row.sum(masses * gaps)
+        label_gap = self.row.pick(logits if self.softcap is None else capped, labels) - peak
+        results = LogProbs(
+            (label_gap * scale - jnp.log(total)) * self._nan_unless_a_class(labels, logits),
+            jnp.log(total) - moment / total * scale,
+            peak * scale + jnp.log(total),
+        )
+        counted = {name: self._counted(labels, a) for name, a in results._asdict().items()}
+        return counted | {"peak": peak, "total": total, "moment": moment}
+
+    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
+        return "logits", "labels", "temperature", *_STATISTICS
+
+    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
+        ops = {"logits": LogProbsBackward, "temperature": TemperatureBackward}
+        return {
+            f"d{name}": apply(ops[name](self.row, **self.options), **kept)[f"d{name}"]
+            for name in wanted
+        }
+
+
+@dataclass(frozen=True)
+class LogProbsBackward(_Distribution):
+    name = "log_probs_backward"
+    kernels = kernels.BACKWARD
+
+    def reference(self, **operands: jax.Array) -> Arrays:
+        logits, (rows, total, mean) = operands["logits"], self._recalled(operands)
+        dlog_prob, dentropy, dlogsumexp = self._cotangents(operands)
+        shares = dlogsumexp - dlog_prob + dentropy * (rows.scale * mean)
+        slopes = rows.masses / total * shares
+        slopes -= rows.masses * rows.gaps * (dentropy * (rows.scale / total))
+        slopes += jnp.where(self.row.columns(logits) == operands["labels"], dlog_prob, 0)
+        if self.softcap is not None:
+            slopes *= 1 - (rows.capped / self.softcap) ** 2
+        return {"dlogits": (slopes * rows.scale).astype(logits.dtype)}
+
+
+@dataclass(frozen=True)
+class TemperatureBackward(_Distribution):
+    """Seldom wanted, so XLA reads the logits once more for their variance."""
+
+    name = "log_probs_temperature_backward"
+
+    def reference(self, **operands: jax.Array) -> Arrays:
+        (capped, scale, peak, gaps, masses), total, mean = self._recalled(operands)
+        dlog_prob, dentropy, dlogsumexp = self._cotangents(operands)
+        variance = self.row.sum(masses * (gaps - mean) * (gaps - mean)) / total
+        label_gap = self.row.pick(capped, operands["labels"]) - peak
+        # An impossible label is so at every temperature.
+        lead = jnp.where(label_gap == -jnp.inf, 0, label_gap - mean)
+        dscale = dlog_prob * lead + dlogsumexp * (peak + mean) - dentropy * (scale * variance)
+        return {"dtemperature": dscale * -(scale * scale)}
+
+
+def plain(logits: jax.Array, labels: jax.Array, temperature: float) -> LogProbs:
+    logs = jax.nn.log_softmax(logits / temperature)
+    return LogProbs(
+        jnp.take_along_axis(logs, labels[:, None], -1)[:, 0],
+        -(jnp.exp(logs) * logs).sum(-1),
+        jax.nn.logsumexp(logits / temperature, -1),
+    )
+
+
+self_check.add(
+    log_probs,
+    plain,
+    lambda n: [normal(32 * n, 32768), integers(32 * n, below=32768)],
+    temperature=0.7,
+)

@@ -1,0 +1,1 @@
+"""A mixture-of-experts router, and its sort by expert."""

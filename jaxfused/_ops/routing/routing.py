@@ -1,0 +1,201 @@
+"""`top_k_routing`: which experts each token goes to, and with what weights."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxfused._dispatch.apply import apply
+from jaxfused._dispatch.op import Apply, Differentiable, Wanted
+from jaxfused._dispatch.row_op import RowOp
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.row import Row, gather, widen
+from jaxfused._ops import checks, self_check
+from jaxfused._ops.routing.kernels import routing as kernels
+from jaxfused._ops.routing.router import SCORES, Router, competing
+from jaxfused._ops.rows import largest, scatter
+from jaxfused._ops.self_check import untied
+
+
+class Routing(NamedTuple):
+    """The experts chosen for each token, best first. Both arrays are `(..., k)`."""
+
+    weights: jax.Array
+    indices: jax.Array
+
+
+def top_k_routing(
+    logits: ArrayLike,
+    k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    selection_bias: ArrayLike | None = None,
+    num_groups: int = 1,
+    top_groups: int | None = None,
+    scale: ArrayLike = 1.0,
+    indices: ArrayLike | None = None,
+    token_mask: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Routing:
+    """Pick `k` experts for each token. The defaults give a softmax over the `k` largest logits.
+
+    Args:
+        logits: `(..., experts)`. The weights have this dtype.
+        k: How many experts a token gets.
+        score: "softmax" over all experts, "sigmoid", "sqrt_softplus", or "identity", whose
+            weights are the chosen logits and are never renormalised.
+        renormalize: Make the chosen scores sum to 1.
+        selection_bias: `(experts,)`, added to the scores for ranking only. It has no gradient.
+        num_groups: Split the experts into this many groups of neighbours.
+        top_groups: Only this many groups compete; None keeps all. A group counts as the sum of
+            its two best biased scores, or as its best score when there is no bias.
+        scale: Multiplies the weights last. One number, which may be traced.
+        indices: `(..., k)`, a recorded choice to replay. An index out of range is padding.
+        token_mask: `(...)`, false for padding, whose weights and gradients are 0 and whose
+            indices are the number of experts.
+        implementation: The back end. None picks the fastest that can run the call.
+    """
+    logits = checks.floats("logits", logits)
+    checks.has_axes("logits", logits, 1, "an axis of experts")
+    *tokens, experts = logits.shape
+    if not (isinstance(score, str) and score in SCORES):
+        raise ValueError(f"score is {score!r}. Use one of {', '.join(map(repr, SCORES))}.")
+    k = checks.k_of(checks.integer("k", k), experts, "the number of experts")
+    groups = _groups(experts, k, num_groups, top_groups)
+    renormalize = checks.flag("renormalize", renormalize) and score != "identity"
+    scale = checks.unwrapped(scale)
+    traced = isinstance(scale, jax.core.Tracer)
+    if traced and jnp.ndim(scale):
+        raise ValueError(f"scale has shape {jnp.shape(scale)}. Pass one number, of shape ().")
+    router = Router(k, score, renormalize, *groups, 1 if traced else checks.number("scale", scale))
+
+    if selection_bias is not None:
+        selection_bias = checks.parameter("selection_bias", selection_bias, logits)
+        selection_bias = lax.stop_gradient(selection_bias)
+        if selection_bias.shape != (experts,):
+            raise ValueError(
+                f"selection_bias has shape {selection_bias.shape}. Give it one value an expert: "
+                f"shape {(experts,)}."
+            )
+    if indices is not None:
+        indices, selection_bias = checks.indices("indices", indices), None
+        if indices.shape != (*tokens, k):
+            raise ValueError(
+                f"indices has shape {indices.shape}. Give it k experts a token: "
+                f"shape {(*tokens, k)}."
+            )
+    token_mask = checks.mask("token_mask", token_mask)
+    checks.broadcasts_to("token_mask", token_mask, tokens, of="logits without its last axis")
+    results = apply(
+        Route(Row(), router),
+        implementation,
+        logits=widen(logits) if traced else logits,  # So that the weights are rounded once.
+        bias=selection_bias,
+        replay=indices,
+        token_mask=None if token_mask is None else token_mask[..., None],
+    )
+    weights, indices = results["weights"], results["indices"]
+    if traced:
+        weights *= checks.floats("scale", scale).astype(weights.dtype)
+        weights = jnp.where(indices < experts, weights, 0).astype(logits.dtype)
+    return Routing(weights, indices)
+
+
+def _groups(experts: int, k: int, num_groups: int, top_groups: int | None) -> tuple[int, int]:
+    """The checked numbers of groups and of kept groups; one of one if none is left out."""
+    groups = checks.integer("num_groups", num_groups, least=1)
+    if experts % groups:
+        raise ValueError(f"num_groups is {groups}. It must divide the {experts} experts.")
+    kept = groups if top_groups is None else checks.integer("top_groups", top_groups, least=1)
+    if kept > groups:
+        raise ValueError(f"top_groups is {kept}. It must be at most num_groups, {groups}.")
+    if k > kept * (experts // groups):
+        raise ValueError(
+            f"k is {k}, but top_groups={kept} groups hold only {kept * (experts // groups)} "
+            "experts. Lower k or raise top_groups."
+        )
+    return (1, 1) if kept == groups else (groups, kept)
+
+
+@dataclass(frozen=True)
+class Route(RowOp, Differentiable):
+    router: Router
+
+    name = "top_k_routing"
+    kernels = kernels.FORWARD
+    differentiable = ("weights",)
+    splits = False
+
+    def reference(
+        self, logits: jax.Array, bias: Any = None, replay: Any = None, token_mask: Any = None
+    ) -> Arrays:
+        router, wide, experts = self.router, widen(logits), logits.shape[-1]
+        row = self.row.peak_and_total(wide)
+        indices = self._choose(logits, bias, row) if replay is None else replay
+        valid = jnp.ones(indices.shape, bool) if token_mask is None else token_mask.astype(bool)
+        if replay is not None:
+            valid &= (indices >= 0) & (indices < experts)
+        chosen = jnp.take_along_axis(wide, indices, -1, mode="clip")
+        indices = jnp.where(valid, indices, experts)
+        weights = router.weights(chosen, valid, row) if router.k else chosen
+        return {"weights": (weights * router.scale).astype(logits.dtype), "indices": indices}
+
+    def _choose(self, logits: jax.Array, bias: Any, row: Any) -> jax.Array:
+        router, wide = self.router, widen(logits)
+        ranking = wide if router.groups > 1 else logits  # Widening can lose a NaN's sign.
+        if bias is not None:
+            ranking = competing(router.scores(wide, row) + bias.astype(wide.dtype))
+        if router.groups > 1:
+            size = logits.shape[-1] // router.groups
+            grouped = competing(ranking).reshape(*logits.shape[:-1], router.groups, size)
+            if bias is None or size == 1:
+                merit = grouped.max(-1)
+            else:
+                merit = competing(lax.top_k(grouped, 2)[0].sum(-1))
+            best = largest(merit, router.top_groups)
+            kept = (best[..., None] == jnp.arange(router.groups)).any(-2)
+            ranking = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(logits.shape)
+        return largest(ranking, router.k)
+
+    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
+        return "logits", "indices", "replay"
+
+    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
+        replayed = kept.pop("replay", None) is not None
+        return apply(RouteBackward(self.row, self.router, may_repeat=replayed), **kept)
+
+
+@dataclass(frozen=True)
+class RouteBackward(RowOp):
+    router: Router
+    may_repeat: bool  # Whether a token can have the same expert twice.
+
+    name = "top_k_routing_backward"
+    kernels = kernels.BACKWARD
+    splits = False
+
+    def reference(self, logits: jax.Array, indices: jax.Array, dweights: jax.Array) -> Arrays:
+        router, experts = self.router, logits.shape[-1]
+        valid = indices < experts
+        # Padding may hold anything, NaN included.
+        wide = jnp.where(valid.any(-1, keepdims=True), widen(logits), 0)
+        row = self.row.peak_and_total(wide)
+        dchosen = widen(dweights)
+        if router.k:
+            dchosen = router.gradients(widen(gather(logits, indices)), valid, row, dchosen)
+        dlogits = scatter(dchosen, indices, experts)
+        if router.weighs_whole_row:
+            dlogits -= router.scores(wide, row) * dchosen.sum(-1, keepdims=True)
+        return {"dlogits": dlogits.astype(logits.dtype)}
+
+
+def _plain(logits: jax.Array, k: int) -> tuple[jax.Array, ...]:
+    chosen, indices = lax.top_k(logits, k)
+    return jax.nn.softmax(chosen), indices
+
+
+self_check.add(top_k_routing, _plain, lambda n: [untied(512 * n, 256)], k=8)

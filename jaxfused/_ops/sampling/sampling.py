@@ -1,0 +1,199 @@
+"""`sample`."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxfused._dispatch.apply import apply
+from jaxfused._dispatch.op import Apply
+from jaxfused._dispatch.row_op import RowOp
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.row import Row, widen
+from jaxfused._ops import checks, self_check
+from jaxfused._ops.sampling import rules
+from jaxfused._ops.sampling.kernels import sampling as kernels
+from jaxfused._ops.self_check import untied
+
+_MOST_CONSTANT_ROWS = 4096  # XLA spends a launch on an iota, and none on a constant.
+_BLOCK = 128  # One float32 is too coarse to choose among a vocabulary, so two choose in turn.
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    axis_name: checks.AxisName = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """One int32 token for each row of the last axis, drawn exactly and without a sort.
+
+    Each option is a number, or an array that broadcasts to the rows. They apply in the order below.
+    The best token is always kept, tied tokens are kept or dropped together, and `-inf` is never
+    drawn. A row with a NaN, or with nothing but `-inf`, gives -1; one with `+inf` gives the first.
+
+    A number out of range is an error. In an array it counts as the nearest that is in range, and
+    NaN as a temperature of 0 or as an option that is off.
+
+    Args:
+        key: One key, typed or raw, for all the rows. Inside a `shard_map` that splits the rows,
+            give each part its own with `jax.random.fold_in`.
+        logits: Scores, with the classes along the last axis.
+        temperature: Divides the logits. At 0 the token is the first largest logit.
+        top_k: Keeps the logits that are at least the k-th largest. 0 keeps all.
+        top_p: Keeps a token if the strictly more probable ones, renormalised after `top_k`, sum to
+            less than this.
+        min_p: Keeps a token whose probability is at least this share of the largest.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which the classes are split.
+            They are gathered, and tokens count along the whole row.
+        implementation: The back end. None picks the fastest that can run the call.
+    """
+    words, logits = _words(key), checks.floats("logits", logits)
+    checks.has_axes("logits", logits, 1, "a last axis of classes")
+    row, rows = checks.row(-1, logits.ndim, axis_name), logits.shape[:-1]
+
+    def option(name: str, value: Any, off: float, most: float = math.inf) -> jax.Array | None:
+        is_count = name == "top_k"
+        if isinstance(value, numbers.Real | np.generic):
+            number = (checks.integer if is_count else checks.number)(name, value, 0, most)
+            value = None if number == off else checks.index(name, number) if is_count else number
+        if value is None:
+            return None
+        array = checks.indices(name, value) if is_count else checks.parameter(name, value, logits)
+        checks.broadcasts_to(name, array, rows, of="the rows")
+        return lax.stop_gradient(array)[..., None]
+
+    options = rules.Options(
+        option("temperature", temperature, off=1),
+        option("top_k", top_k, off=0),
+        option("top_p", top_p, off=1, most=1),
+        option("min_p", min_p, off=0, most=1),
+    )
+    operands = dict(logits=lax.stop_gradient(logits), key=words, row=_numbered(rows))
+    return apply(Sample(row), implementation, **operands, **options._asdict())["token"].squeeze(-1)
+
+
+def _words(key: Any) -> jax.Array:
+    """Two uint32s from a key. A kernel hashes them, which spares XLA a launch for random bits."""
+    key, how = checks.unwrapped(key), "Pass a key from jax.random.key, and then the logits."
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key has type {type(key).__name__}. {how}")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        try:
+            key = jax.random.wrap_key_data(jnp.asarray(key))
+        except TypeError as error:
+            raise TypeError(f"key is {key.dtype}{list(key.shape)}. {how}") from error
+    if key.ndim:
+        raise ValueError(
+            f"key is a batch of keys of shape {key.shape}. Pass one key, which serves all the "
+            "rows, or give each row its own with jax.vmap(jaxfused.sample)."
+        )
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        return jax.random.bits(key, (2,), jnp.uint32)
+    if jax.debug_key_reuse.value:
+        jax.random.bits(key)  # Only a draw marks a key as spent.
+    return words
+
+
+def _numbered(rows: Sequence[Any]) -> jax.Array:
+    count = math.prod(rows)
+    is_few = isinstance(count, int) and count <= _MOST_CONSTANT_ROWS
+    return jnp.asarray((np if is_few else jnp).arange(count, dtype=np.uint32).reshape(*rows, 1))
+
+
+@dataclass(frozen=True)
+class Sample(RowOp):
+    """`row` numbers the rows before any mesh splits them, and `key` has two columns."""
+
+    name = "sample"
+    kernels = kernels.SAMPLE
+    splits = False
+    replicated = ("key", "row", "token", *rules.Options._fields)
+
+    def in_steps(self) -> Callable[..., Arrays] | None:
+        return self._gathered if self.row.across else None
+
+    def _gathered(self, apply: Apply, logits: jax.Array, **others: jax.Array) -> Arrays:
+        whole = lax.all_gather(logits, self.row.mesh_axes, axis=logits.ndim - 1, tiled=True)
+        return apply(Sample(Row()), logits=whole, **others)
+
+    def reference(self, logits: jax.Array, key: jax.Array, row: jax.Array, **given: Any) -> Arrays:
+        if logits.shape[-1] == 0:
+            return {"token": jnp.full(row.shape, -1, jnp.int32)}
+        x = widen(logits)
+        given = {name: a if name == "top_k" else a.astype(x.dtype) for name, a in given.items()}
+        options, peak = rules.Options(**given), x.max(-1, keepdims=True)
+        masses = jnp.exp2((x - peak) * rules.scale_of(options.temperature))
+        keyed = logits.dtype if logits.dtype.itemsize == 2 else x.dtype
+        if options.top_k is not None:
+            k = jnp.where(options.top_k > 0, options.top_k, jnp.iinfo(jnp.int32).max)
+            masses = jnp.where(x > _floor(x, np.int32(1), k, peak, keyed), masses, 0)
+        floor = options.min_p_floor(peak)
+        if options.top_p is not None:
+            nucleus = options.nucleus(self.row.sum(masses))
+            floor = jnp.maximum(floor, _floor(x, masses, nucleus, peak, keyed))
+        greedy = options.is_greedy(peak)
+        masses = jnp.where(greedy, x == peak, jnp.where(x > floor, masses, 0))
+        # XLA would move a broadcast through the hash a step at a time, and log an error at 50.
+        shares = rules.uniforms((key[..., :1], key[..., 1:]), lax.optimization_barrier(row), 0)
+        token = _draw(masses, *(jnp.where(greedy, 0, share) for share in shares))
+        valid = (peak > -jnp.inf) & ~jnp.isnan(x).any(-1, keepdims=True)
+        return {"token": jnp.where(valid, token, -1)}
+
+
+def _floor(x: jax.Array, weights: Any, least: jax.Array, peak: jax.Array, dtype: Any) -> jax.Array:
+    """The highest float of `dtype` above which the `weights` sum to `least` or more, or `-inf`."""
+
+    def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = rules.midpoint(*ends)
+        above = jnp.where(x > rules.value_of(middle, dtype), weights, 0).sum(-1, keepdims=True)
+        reached = above >= least
+        return jnp.where(reached, middle, ends[0]), jnp.where(reached, ends[1], middle)
+
+    ends = rules.keys_up_to(peak, dtype)
+    return rules.value_of(lax.fori_loop(0, 8 * dtype.itemsize, halve, ends)[0], dtype)
+
+
+def _draw(masses: jax.Array, first_share: jax.Array, second_share: jax.Array) -> jax.Array:
+    def among(masses: jax.Array, share: jax.Array) -> jax.Array:
+        return rules.drawn(masses, share * masses.sum(-1, keepdims=True))[..., None]
+
+    *rows, width = masses.shape
+    count = (width + _BLOCK - 1) // _BLOCK
+    if count == 1:
+        return among(masses, second_share)
+    padded = jnp.pad(masses, [*[(0, 0)] * len(rows), (0, count * _BLOCK - width)])
+    blocks = padded.reshape(*rows, count, _BLOCK)
+    block = among(blocks.sum(-1), first_share)
+    own = jnp.take_along_axis(blocks, block[..., None], -2, mode="clip").squeeze(-2)
+    return block * _BLOCK + among(own, second_share)
+
+
+def _plain(key: jax.Array, logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
+    ranked = -jnp.sort(-logits)
+    masses = jax.nn.softmax(ranked, where=ranked >= ranked[:, top_k - 1 : top_k])
+    least = jnp.where(masses.cumsum(-1) - masses < top_p, ranked, jnp.inf).min(-1, keepdims=True)
+    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+
+
+# The best 50 are nearly equal, so these options together keep the best alone, and neither would.
+self_check.add(
+    sample,
+    _plain,
+    lambda n: [untied(2 * n, 131072)],
+    leading=(np.zeros(2, np.uint32),),
+    top_k=50,
+    top_p=0.01,
+)

@@ -1,0 +1,1 @@
+"""Softmax, log-softmax and attention's masked softmax."""
