@@ -19,7 +19,13 @@ ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
 HAS_PALLAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 HAS_JAX_TRITON = importlib.util.find_spec("jax_triton") is not None
 HAS_CUDA_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-DEFAULT = "pallas_triton" if HAS_PALLAS_TRITON else "triton"  # On a GPU, real or abstract.
+# jax-triton lowers a kernel only beside JAX's CUDA plugin, though it needs no card.
+HAS_TRITON = HAS_JAX_TRITON and HAS_CUDA_PLUGIN
+NEEDS_STAND_IN = not (HAS_TRITON or HAS_PALLAS_TRITON)
+_LOWERS_HERE = {"triton": HAS_TRITON or NEEDS_STAND_IN, "pallas_triton": HAS_PALLAS_TRITON}
+# The back ends that can lower every op for a GPU, real or abstract. The first is the default.
+TRITON_BACKENDS = [name for name in BACKENDS if _LOWERS_HERE.get(name)]
+DEFAULT = TRITON_BACKENDS[0]
 KERNEL = DEFAULT if ON_GPU else "interpret"
 
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs thread-block clusters")
@@ -88,7 +94,7 @@ def abstract_h100():
 
 
 def stand_in_for_jax_triton():
-    """jax-triton lowers only beside JAX's CUDA plugin. Without one, print and do not compile."""
+    """Print kernels without compiling them, on a JAX so new that it has no CUDA plugin yet."""
 
     def launch(kernel, operands):
         flat = [jax.ShapeDtypeStruct((r.size,), r.dtype) for r in kernel.results.values()]
@@ -97,7 +103,7 @@ def stand_in_for_jax_triton():
         results = call(*operands.values(), opaque=zlib.compress(source.encode()))
         return dict(zip(kernel.results, results, strict=True))
 
-    if not (HAS_JAX_TRITON and HAS_CUDA_PLUGIN):
+    if NEEDS_STAND_IN:
         backend = types.SimpleNamespace(run=lambda call, operands: call.run(operands, launch))
         sys.modules["jaxfused._kernels.triton.backend"] = backend
 

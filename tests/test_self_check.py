@@ -7,7 +7,7 @@ import pytest
 import jaxfused
 from jaxfused import __main__ as self_check
 from tests.dispatch.children import output_of, start_python
-from tests.support import DEFAULT, ON_GPU, abstract_h100
+from tests.support import DEFAULT, ON_GPU, TRITON_BACKENDS, abstract_h100
 
 
 def test_every_op_passes():
@@ -31,7 +31,7 @@ def test_it_names_the_back_end_that_ran(kernel, monkeypatch, capsys):
     assert f" {kernel} " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("backend", sorted({DEFAULT, "triton"}))
+@pytest.mark.parametrize("backend", TRITON_BACKENDS)
 def test_every_case_lowers_for_an_h100(backend, monkeypatch):
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", backend)
     for case in self_check.cases(4):

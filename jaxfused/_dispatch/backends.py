@@ -9,44 +9,64 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Generic, TypeVar
 
-from jaxfused._kernels.call import Call, Unusable
-from jaxfused._kernels.mosaic_gpu import backend as clusters
+from jaxfused._kernels.call import Call, Declaration, Unusable
+from jaxfused._kernels.mosaic_gpu import backend as mosaic_gpu
 
 FASTEST = "the fastest for this call"
+FASTEST_INSTALLED = "the fastest that is installed"
 INSTALL = "install jaxfused[cuda13] or jaxfused[cuda12], which bring jax-triton and Triton"
+_HOPPER = 90
+
+Lowered = TypeVar("Lowered")
 
 
 @dataclass(frozen=True)
 class Backend:
-    module: str  # In `jaxfused._kernels`.
-    if_missing: str
-    needs_gpu: bool = True
-    # Why it cannot run a call that the kernels take, and why it should do so only when named.
-    declines: Callable[[Any], str | None] = lambda call: None
-    discourages: Callable[[Any], str | None] = lambda call: None
+    """What the choice needs to know about a back end without importing it."""
 
-    def load(self) -> Any:
+    module: str  # The module's name within `jaxfused._kernels`.
+    if_missing: str  # What to tell the user if the module's imports are not installed.
+    needs_gpu: bool = True
+    # Whether the back end has any kernel for an op, whatever the shapes and the card.
+    covers: Callable[[Declaration], bool] = lambda kernels: True
+    # These take a call, and say why the back end cannot run it, or should do so only when named.
+    declines: Callable[..., str | None] = lambda call: None
+    discourages: Callable[..., str | None] = lambda call: None
+
+    def load(self) -> ModuleType:
         return importlib.import_module(f"jaxfused._kernels.{self.module}")
 
 
-# Fastest first.
+# The fastest comes first. The two Triton back ends run the same kernels. `triton` is measured
+# faster on products, LayerNorm and wide rows, and within a few percent on the rest.
 BACKENDS = {
     "mosaic_gpu": Backend(
         "mosaic_gpu.backend",
         "this JAX has no Mosaic GPU",
-        declines=clusters.declines,
-        discourages=clusters.discourages,
+        covers=lambda kernels: bool(kernels.cluster_body or kernels.hopper),
+        declines=mosaic_gpu.declines,
+        discourages=mosaic_gpu.discourages,
     ),
-    "pallas_triton": Backend("pallas_triton", "this JAX has no Pallas-Triton"),
     "triton": Backend("triton.backend", "jaxfused[triton] is not installed"),
+    "pallas_triton": Backend("pallas_triton", "this JAX has no Pallas-Triton"),
     "interpret": Backend("interpret", "this JAX has no Pallas", needs_gpu=False),
 }
 
 
+@dataclass(frozen=True)
+class Choice(Generic[Lowered]):
+    """The implementation that a call gets, and the reason that `explain` gives."""
+
+    implementation: str
+    reason: str
+    lowered: Lowered | None = None  # The kernel's results. The reference is lowered later.
+
+
 def requested(implementation: str | None) -> str | None:
-    """The implementation that a call or the environment names, checked."""
+    """Return the implementation that a call or the environment names, or raise if it is unknown."""
     source = "implementation"
     if implementation is None:
         source = "JAXFUSED_IMPLEMENTATION"
@@ -58,31 +78,49 @@ def requested(implementation: str | None) -> str | None:
 
 
 def fault(name: str, error: Exception) -> str:
-    """Why a back end failed, in one line."""
+    """Say in one line why a back end failed."""
     if isinstance(error, Unusable):
         return str(error)
     if isinstance(error, ModuleNotFoundError):
         return BACKENDS[name].if_missing
-    first_line, *_ = str(error).strip().splitlines() or [""]
+    first_line = str(error).strip().partition("\n")[0]
     return f"{name} failed with {type(error).__name__}: {first_line}"
 
 
-def lower_fastest(call: Call, lower: Callable[[str], Any]) -> tuple[str, str, Any]:
-    """The default back end for a call on a GPU, the reason, and what `lower` made of it."""
+def lower_fastest(call: Call, lower: Callable[[str], Lowered]) -> Choice[Lowered]:
+    """Lower a call for a GPU with the first back end that suits it and works."""
     if reason := call.kernels.discourages(call):
-        return "xla", reason, None
-    faults: list[str] = []
-    for name, backend in sorted(BACKENDS.items(), key=lambda b: b[0] != call.kernels.prefers):
-        if backend.needs_gpu and not (backend.declines(call) or backend.discourages(call)):
-            try:
-                return name, "; ".join(faults) or FASTEST, lower(name)
-            except Exception as error:  # What a later JAX or Triton will raise cannot be known.
-                faults.append(fault(name, error))
-    reason = "; ".join([*faults, INSTALL])
+        return Choice("xla", reason)
+    reasons: list[str] = []  # Why faster back ends did not take the call.
+    missing: list[str] = []
+    for name, backend in BACKENDS.items():
+        if not backend.needs_gpu:
+            continue
+        if objection := backend.declines(call) or backend.discourages(call):
+            # Most row kernels never suit Mosaic GPU, but a user of Hopper expects its products.
+            if call.kernels.hopper and call.card.capability == _HOPPER:
+                reasons.append(f"not {name}: {objection}")
+            continue
+        try:
+            lowered = lower(name)
+        except ModuleNotFoundError:
+            missing.append(backend.if_missing)
+        except Exception as error:  # What a later JAX or Triton will raise cannot be known.
+            reasons.append(fault(name, error))
+        else:
+            plain = FASTEST_INSTALLED if missing else FASTEST
+            return Choice(name, "; ".join(reasons) or plain, lowered)
+    reason = "; ".join([*reasons, *missing, INSTALL])
+    warn_once(call.op, reason)
+    return Choice("xla", reason)
+
+
+# Python's own record of warnings is lost whenever a library changes the filters.
+_warned: list[str] = []
+
+
+def warn_once(op: str, reason: str) -> None:
+    """Warn that a call has lost its kernel, unless this process has been warned before."""
     if not _warned:
         _warned.append(reason)
-        warnings.warn(f"jaxfused runs {call.op} without its kernel: {reason}.", stacklevel=1)
-    return "xla", reason, None
-
-
-_warned: list[str] = []  # Python's own filter forgets whenever a library changes the filters.
+        warnings.warn(f"jaxfused runs {op} without its kernel: {reason}.", stacklevel=1)

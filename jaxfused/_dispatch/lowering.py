@@ -10,7 +10,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxfused._dispatch import backends, compat, explain, hook, partitioning, sharding
-from jaxfused._dispatch.backends import BACKENDS, FASTEST
+from jaxfused._dispatch.backends import BACKENDS, FASTEST, FASTEST_INSTALLED
 from jaxfused._dispatch.op import Op, Request
 from jaxfused._dispatch.primitive import applying
 from jaxfused._dispatch.reference import (
@@ -54,7 +54,8 @@ def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[
             return mlir.lower_fun(reference)(ctx, *values, request=request)
         implementation, reason, results = _choose(ctx, values, request, cuda)
         if implementation:
-            gathers = reason == FASTEST and any("gather" in c for c in request.collectives)
+            is_plain = reason in (FASTEST, FASTEST_INSTALLED)
+            gathers = is_plain and any("gather" in c for c in request.collectives)
             reasons = [*([] if gathers else [reason]), *request.collectives]
             explain.note(request, ctx.avals_in[0], implementation, "; ".join(reasons))
         if implementation == "xla":
@@ -63,14 +64,33 @@ def lower(ctx: Context, *values: Any, request: Request, cuda: bool) -> Sequence[
 
 
 def _in_steps(*arrays: jax.Array, request: Any) -> list[jax.Array]:
+    """Apply an op's steps. Those that a named back end has no kernel for get the default."""
     later = dataclasses.replace(request, collectives=(), is_later_step=True)
     requests = itertools.chain([request], itertools.repeat(later))
+    named = BACKENDS.get(request.implementation or "")
+    covered: list[bool] = []
 
     def apply(op: Op, **operands: jax.Array) -> Arrays:
-        return applying(next(requests))(op, **operands)
+        step = next(requests)
+        if named and op.kernels:
+            covered.append(named.covers(op.kernels))
+            if not covered[-1]:
+                step = dataclasses.replace(step, implementation=None)
+        return applying(step)(op, **operands)
 
     with standard_promotion():
-        return jax.tree.leaves(request.op.in_steps()(apply, **request.named(arrays)))
+        results = request.op.in_steps()(apply, **request.named(arrays))
+    if covered and not any(covered) and all(array.size for array in arrays):
+        raise _refusal(request, arrays[0], "it has no kernel for any step of this op")
+    return jax.tree.leaves(results)
+
+
+def _refusal(request: Request, main: jax.Array | jax.ShapeDtypeStruct, reason: str) -> ValueError:
+    return ValueError(
+        f"implementation={request.implementation!r} cannot run {request.op.name} on {main.dtype}"
+        f"{list(main.shape)}: {reason}. With implementation=None and JAXFUSED_IMPLEMENTATION "
+        "unset, jaxfused picks one that can."
+    )
 
 
 def _with_collectives(ctx: Context, request: Request) -> Request:
@@ -120,12 +140,9 @@ def _choose(
         if named:
             return named, "requested", _lower_kernel(ctx, values, call, named)
     except Exception as error:
-        raise ValueError(
-            f"implementation={named!r} cannot run {call.op} on {call.main.dtype}"
-            f"{list(call.main.shape)}: {backends.fault(str(named), error)}. With "
-            "implementation=None and JAXFUSED_IMPLEMENTATION unset, jaxfused picks one that can."
-        ) from error
-    return backends.lower_fastest(call, functools.partial(_lower_kernel, ctx, values, call))
+        raise _refusal(request, call.main, backends.fault(str(named), error)) from error
+    choice = backends.lower_fastest(call, functools.partial(_lower_kernel, ctx, values, call))
+    return choice.implementation, choice.reason, choice.lowered
 
 
 def _gpu_obstacle(ctx: Context, request: Request, cuda: bool) -> str | None:

@@ -38,7 +38,7 @@ class Declaration:
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
     clusters_from: Any = None
-    prefers: Any = None  # A back end that is faster here than its place in the table says.
+    hopper: object | None = None  # A matrix product that Mosaic GPU can run on Hopper.
 
 
 @dataclass(frozen=True)

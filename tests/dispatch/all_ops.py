@@ -17,7 +17,6 @@ EXPERTS = MATRIX_SIZES["e"]
 
 
 class ProductOp(Op):
-    default = "triton"
 
 
 class LossOp(ProductOp):

@@ -16,7 +16,7 @@ import jaxfused
 from tests.dispatch import plain
 from tests.ops.calls import RECORDS
 from tests.ops.harness import is_float, split
-from tests.support import DEFAULT, normal
+from tests.support import normal
 
 # Operands and results are described by one letter an axis: batch, query, the axis that the op
 # reduces, half of that, chosen experts, an axis that broadcasts, and one of any size.
@@ -47,8 +47,6 @@ class Op:
     plain: Callable
     operands: tuple  # the axes of each, paired with its maker unless it is normal float32
     results: tuple[str, ...] = ("bqk",)
-
-    default = DEFAULT  # The back end that its main kernels get on a GPU.
 
     @property
     def axes(self):

@@ -18,12 +18,14 @@ from tests.support import (
     DEFAULT,
     HAS_CUDA_PLUGIN,
     HAS_JAX_TRITON,
+    HAS_PALLAS_TRITON,
     abstract_h100,
     needs_jax_for_clusters,
     normal,
 )
 
 X = normal((4, 24))
+needs_pallas_triton = pytest.mark.skipif(not HAS_PALLAS_TRITON, reason="needs Pallas-Triton")
 needs_jax_triton = pytest.mark.skipif(
     not (HAS_JAX_TRITON and (HAS_CUDA_PLUGIN or version("jax-triton") >= "0.4")),
     reason="needs jax-triton, which before 0.4 imports only beside the CUDA plugin",
@@ -52,11 +54,20 @@ def on_an_h100(x, **options):
     return record
 
 
+@needs_pallas_triton
 def test_a_back_end_that_fails_gives_way_to_the_next(spoil):
-    spoil("pallas_triton")
+    spoil("triton")
     record = on_an_h100(X)
-    assert record.implementation == "triton"
-    assert record.reason == "pallas_triton failed with AttributeError: no such thing"
+    assert record.implementation == "pallas_triton"
+    assert record.reason == "triton failed with AttributeError: no such thing"
+
+
+@needs_pallas_triton
+def test_a_back_end_that_is_not_installed_is_no_fault(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxfused._kernels.triton.backend", None)
+    record = on_an_h100(X)
+    assert record.implementation == "pallas_triton"
+    assert record.reason == "the fastest that is installed"
 
 
 @needs_jax_for_clusters

@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.dispatch.children import output_of, start_python
 from tests.dispatch.ops import OPS
+from tests.support import TRITON_BACKENDS
 
 PALLAS_TRITON = "jax.experimental.pallas.triton"
 HEAVY = {"flax", "haiku", "optax", "torch", "triton", "jax_triton", "jax.experimental.pallas"}
@@ -55,6 +58,7 @@ def test_xla_takes_over_without_pallas_triton_and_jax_triton():
     assert "install jaxfused[cuda13]" in warned[0]
 
 
+@pytest.mark.skipif("triton" not in TRITON_BACKENDS, reason="needs jax-triton")
 def test_jax_triton_takes_over_without_pallas_triton():
     choices, warned = choices_without(PALLAS_TRITON)
     assert {implementation for _, implementation, _ in choices} == {"triton"}

@@ -53,7 +53,7 @@ def test_backward_kernel_survives(op, wrap):
     inputs = stack([op.inputs()] * 3) if wrap is scanned else op.inputs()
     with abstract_h100():
         records = jaxfused.explain(with_gradients(op, wrap(op.call(None))), *inputs)
-    assert {record.implementation for record in records} <= {DEFAULT, op.default}
+    assert {record.implementation for record in records} == {DEFAULT}
     assert set(ran(records)) >= set(both_directions_on(op, op.default))
 
 

@@ -27,7 +27,7 @@ from tests.ops.harness import (
     run,
     split,
 )
-from tests.support import DEFAULT, abstract_h100, assert_close, normal
+from tests.support import DEFAULT, TRITON_BACKENDS, abstract_h100, assert_close, normal
 
 
 def explained(op, arguments, implementation=None):
@@ -46,11 +46,11 @@ def test_every_step_is_a_kernel(name, dtype, implementation):
     op, arguments = CALLS[name]
     records = explained(op, arguments(dtype=dtype), implementation)
     assert len(records) >= 2
-    assert {record.implementation for record in records} <= {DEFAULT, implementation or "triton"}
+    assert {record.implementation for record in records} == {DEFAULT}
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)
-@pytest.mark.parametrize("implementation", sorted({DEFAULT, "triton"}))
+@pytest.mark.parametrize("implementation", TRITON_BACKENDS)
 def test_activations_lower(activation, implementation):
     arguments = calls.layer(dtype="bfloat16") | {"activation": activation}
     records = explained(jaxfused.mixture_of_experts, arguments, implementation)

@@ -17,7 +17,7 @@ from jaxfused._ops.sampling.kernels import blocks as sampling_blocks
 from tests.dispatch.meshes import AUTO, EXPLICIT, cpu_mesh
 from tests.ops.drawing import KEY, SETTINGS, assert_drawn_from, draws, fits, program, replayed
 from tests.ops.selection_oracles import probabilities
-from tests.support import DEFAULT, abstract_h100, cuda_kernels, normal
+from tests.support import TRITON_BACKENDS, abstract_h100, cuda_kernels, normal
 
 INF, NAN = np.inf, np.nan
 WIDE = 8300  # Just enough for top-p to have candidates.
@@ -302,7 +302,7 @@ def test_the_printed_source_draws_the_interpreters_tokens_and_compiles(
     assert len(compiled) == launches
 
 
-@pytest.mark.parametrize("backend", sorted({DEFAULT, "triton"}))
+@pytest.mark.parametrize("backend", TRITON_BACKENDS)
 @pytest.mark.parametrize(
     ("shape", "dtype", "setting"),
     [

@@ -170,8 +170,8 @@ def declines(call: Call) -> str | None:
 
 
 def multiplying(run: Callable[..., Arrays]) -> Declaration:
-    """Triton's own compiler makes a product 2 to 4% faster than XLA's copy of it does."""
-    return Declaration(run, declines, prefers="triton")
+    """Declare a kernel that multiplies matrices."""
+    return Declaration(run, declines)
 
 
 def shaped(call: Call, operands: Arrays) -> Arrays:
