@@ -16,10 +16,7 @@ from tests.dispatch.ops import MATRIX_SIZES, Op, labels
 EXPERTS = MATRIX_SIZES["e"]
 
 
-class ProductOp(Op):
-
-
-class LossOp(ProductOp):
+class LossOp(Op):
     @property
     def directions(self):
         """Under differentiation, one step serves both."""
@@ -98,7 +95,7 @@ _MATRIX_OPS = [
         ("bqf", "kf", ("bq", labels)),
         ("bq",),
     ),
-    ProductOp(
+    Op(
         "linear_log_probs",
         "linear_log_probs",
         lambda x, kernel, labels, t, **how: jaxfused.linear_log_probs(
@@ -108,7 +105,7 @@ _MATRIX_OPS = [
         ("bqf", "fk", ("bq", labels), "q"),
         ("bq", "bq", "bq"),
     ),
-    ProductOp(
+    Op(
         "ragged_dot",
         "ragged_dot",
         jaxfused.ragged_dot,
@@ -134,7 +131,7 @@ _MATRIX_OPS = [
         ("rk", "qc", ("qc", chosen)),
         ("qk",),
     ),
-    ProductOp(
+    Op(
         "mixture_of_experts",
         "mixture_of_experts",
         jaxfused.mixture_of_experts,

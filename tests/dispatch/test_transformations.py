@@ -54,7 +54,7 @@ def test_backward_kernel_survives(op, wrap):
     with abstract_h100():
         records = jaxfused.explain(with_gradients(op, wrap(op.call(None))), *inputs)
     assert {record.implementation for record in records} == {DEFAULT}
-    assert set(ran(records)) >= set(both_directions_on(op, op.default))
+    assert set(ran(records)) >= set(both_directions_on(op, DEFAULT))
 
 
 @for_each(FUNCTIONS)
