@@ -1,8 +1,6 @@
 """Sets up the devices, and runs each test on every back end that this machine has."""
 
-import collections
 import os
-import random
 
 import jax
 import pytest
@@ -14,7 +12,7 @@ _UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 os.environ["XLA_FLAGS"] = f"{_UNTUNED} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 
-from tests import support  # noqa: E402
+from tests import selection, support  # noqa: E402
 from tests.ops import calls  # noqa: E402, F401  Its records name the oracles.
 from tests.support import IMPLEMENTATIONS, KERNELS, ON_GPU, WIDE_ROW_KERNELS  # noqa: E402
 
@@ -26,22 +24,20 @@ if not ON_GPU:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--share", metavar="K/N", help="run the Kth of N shares of each test's cases")
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run every combination of each test's parameters, and not a covering set",
+    )
 
 
+@pytest.hookimpl(trylast=True)  # `-k` and `-m` go first, so that what they leave is covered.
 def pytest_collection_modifyitems(config, items):
-    """Every test keeps at least one case, and the N shares together are all of them."""
-    if not config.option.share:
+    if config.option.exhaustive:
         return
-    share, shares = map(int, config.option.share.split("/"))
-    tests, kept = collections.defaultdict(list), set()
-    for item in items:
-        tests[item.nodeid.partition("[")[0]].append(item)
-    for name, cases in tests.items():
-        random.Random(name).shuffle(cases)
-        kept.update(cases[(share - 1) % len(cases) :: shares])
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    kept = selection.chosen(items)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):
