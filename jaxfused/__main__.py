@@ -4,9 +4,9 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,37 +14,32 @@ import numpy as np
 from jax import lax
 
 import jaxfused
-from jaxfused._ops.self_check import LINES, normal
+from jaxfused._dispatch.explain import Record
+from jaxfused._self_check.cases import Case, Function, Input, cases
+from jaxfused._self_check.inputs import normal
 
 TOLERANCE = 1e-4
 # XLA would spend seconds on tuning each product.
-UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+UNTUNED: dict[str, str | bool] = {
+    "xla_gpu_autotune_level": "0",
+    "xla_gpu_enable_triton_gemm": False,
+}
 LINE = "{:20} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
 
 
-class Case(NamedTuple):
-    name: str
-    fused: Callable[..., Any]
-    plain: Callable[..., Any]
-    inputs: Sequence[np.ndarray]
-
-
-def cases(millions: int) -> Iterator[Case]:
-    for name, (function, plain, inputs, options, leading) in LINES.items():
-        fused = functools.partial(getattr(jaxfused, function), *leading, **options)
-        yield Case(name, fused, functools.partial(plain, *leading, **options), inputs(millions))
-
-
-def floats(tree: Any) -> list[Any]:
+def floats(tree: object) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype == jnp.float32]
 
 
-def both_directions(fn: Callable[..., Any], inputs: Any, cotangents: Any) -> tuple[Any, Any]:
+def both_directions(
+    fn: Function, inputs: Sequence[Input], cotangents: Sequence[jax.Array]
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
     """`fn`'s results, and its gradients in its float inputs."""
 
-    def forward(*variables: jax.Array) -> tuple[Any, Any]:
-        left = iter(variables)
-        results = jax.tree.leaves(fn(*(next(left) if floats(one) else one for one in inputs)))
+    def forward(*variables: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        remaining = iter(variables)
+        arguments = [next(remaining) if floats(given) else given for given in inputs]
+        results = jax.tree.leaves(fn(*arguments))
         return floats(results), results
 
     _, backward, results = jax.vjp(forward, *floats(inputs), has_aux=True)
@@ -64,7 +59,7 @@ def error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
 
 
-def microseconds(run: Callable[[], Any], calls: int) -> float:
+def microseconds(run: Callable[[], object], calls: int) -> float:
     """The wall-clock time of one call, in the best of three bursts."""
 
     def burst() -> float:
@@ -79,9 +74,9 @@ def microseconds(run: Callable[[], Any], calls: int) -> float:
 
 class Prepared(NamedTuple):
     case: Case
-    arguments: Any
-    records: Sequence[Any]
-    programs: list[Future[Any]]  # Ours, and then plain JAX's.
+    arguments: tuple[Sequence[Input], Sequence[np.ndarray]]  # The inputs and the cotangents.
+    records: Sequence[Record]
+    programs: list[Future[jax.stages.Compiled]]  # Ours comes before plain JAX's.
 
 
 def prepare(case: Case, pool: Executor) -> Prepared:
@@ -95,7 +90,7 @@ def prepare(case: Case, pool: Executor) -> Prepared:
 
 
 def check(prepared: Prepared, calls: int) -> tuple[bool, set[str]]:
-    """Print the case's line. Returns whether it is right, and why any call got no kernel."""
+    """Print the case's line, and return whether it is right and why any call got no kernel."""
     case, records, arguments = prepared.case, prepared.records, jax.device_put(prepared.arguments)
     fused, plain = (functools.partial(each.result(), *arguments) for each in prepared.programs)
     errors = [
@@ -105,9 +100,10 @@ def check(prepared: Prepared, calls: int) -> tuple[bool, set[str]]:
     ]
     right = max(errors) <= TOLERANCE
     fused_time, plain_time = microseconds(fused, calls), microseconds(plain, calls)
+    shape = (floats(case.inputs) or jax.tree.leaves(case.inputs))[0].shape
     line = LINE.format(
         case.name,
-        "x".join(map(str, case.inputs[0].shape)),
+        "x".join(map(str, shape)),
         ", ".join(dict.fromkeys(record.implementation for record in records)) or "xla",
         f"{errors[0]:.1e}",
         f"{errors[1]:.1e}" if errors[1:] else "-",

@@ -10,12 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.row import Row
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None
+
+_SOFT_LABELS = (
+    "For soft labels use optax.softmax_cross_entropy. For one-hot labels, pass their argmax."
+)
 
 
 def unwrapped(value: Any) -> Any:
@@ -97,6 +102,18 @@ def indices(name: str, value: Any) -> jax.Array:
     return result.astype(jnp.int32)
 
 
+def labels(value: ArrayLike, logits_rank: int) -> jax.Array:
+    """Class numbers as int32, for logits with this many axes."""
+    given = array("labels", value)
+    # Casting a distribution to integers, as the usual message advises, would turn it into zeros.
+    if given.ndim == logits_rank and not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(
+            f"labels has dtype {given.dtype} and shape {given.shape}, with as many axes as the "
+            f"logits, as soft labels have. This function takes one integer a row. {_SOFT_LABELS}"
+        )
+    return indices("labels", unwrapped(value))
+
+
 def mask(name: str, value: Any, otherwise: str = "") -> jax.Array | None:
     """A boolean or integer mask, or None. Kernels read integers as they are."""
     if value is None:
@@ -133,9 +150,10 @@ def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: 
 def one_class_each(labels: jax.Array, rows: Sequence[Any], noun: str, of: str) -> tuple[Any, ...]:
     """The shape to which `labels` and `rows` broadcast."""
     if labels.ndim != len(rows) or not compatible(labels.shape, rows):
+        may_be_one_hot = labels.ndim == len(rows) + 1 and labels.shape[-1] != 1
         raise ValueError(
             f"labels has shape {labels.shape}. Give it one class a {noun}: shape {tuple(rows)}, "
-            f"for {of}."
+            f"for {of}." + (f" {_SOFT_LABELS}" if may_be_one_hot else "")
         )
     return jnp.broadcast_shapes(labels.shape, tuple(rows))
 

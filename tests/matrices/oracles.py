@@ -23,12 +23,19 @@ def whole(value, dtype, factors, size=0.0):
     return Expected(value, dtype, None, coarser * max(size, largest(value, None).max(initial=0)))
 
 
+def _visible(bias, classes):
+    return np.ones(classes, bool) if bias is None else f64(bias) != -np.inf
+
+
 def _projected(x, kernel, bias, transpose_kernel, counts):
     """The logits, and a function from their gradient to the operands'."""
     matrix = rounded_like(kernel, x).T if transpose_kernel else rounded_like(kernel, x)
     tokens = np.where(counts[..., None], f64(x), 0)
+    visible = _visible(bias, matrix.shape[1])
+    matrix = np.where(visible, matrix, 0)
 
     def backward(dlogits, size):
+        dlogits = np.where(visible, dlogits, 0)
         flat = dlogits.reshape(-1, matrix.shape[1])
         dmatrix = tokens.reshape(len(flat), len(matrix)).T @ flat
         found = {
@@ -45,10 +52,17 @@ def linear_cross_entropy(
     x, kernel, labels, bias=None, transpose_kernel=False, weights=None, reduction="mean", **options
 ):
     own = np.broadcast_to(1.0 if weights is None else f64(weights), labels.shape)
-    counts = (labels != options.pop("ignore_index", None)) & (own != 0)
+    classes = kernel.shape[0 if transpose_kernel else 1]
+    kept = labels != options.pop("ignore_index", None)
+    is_sound = (abs(f64(x)) < 1e12).all(-1) & (labels >= 0) & (labels < classes)
+    counts = kept & ((own != 0) | is_sound)
     logits, to_operands = _projected(x, kernel, bias, transpose_kernel, counts)
     [losses], to_logits = oracles.softmax_cross_entropy_with_integer_labels(
-        logits, np.where(counts, labels, -(2**30)), ignore_index=-(2**30), **options
+        logits,
+        np.where(counts, labels, -(2**30)),
+        where=np.broadcast_to(_visible(bias, classes), logits.shape),
+        ignore_index=-(2**30),
+        **options,
     )
     own = np.where(counts, own, 0)
     divisor = (own.sum() or np.inf) if reduction == "mean" else 1
@@ -60,7 +74,7 @@ def linear_cross_entropy(
         if weights is not None:
             terms = cotangent * (losses.value - (loss if reduction == "mean" else 0)) / divisor
             size = largest(cotangent * losses.value / divisor * np.ones(1), None).max(initial=0)
-            dweights = sum_to(np.where(counts, terms, 0), weights.shape)
+            dweights = sum_to(np.where(kept, terms, 0), weights.shape)
             gradients["weights"] = Expected(dweights, size=size * math.sqrt(own.size))
         return gradients
 
@@ -70,11 +84,14 @@ def linear_cross_entropy(
 def linear_log_probs(x, kernel, labels, bias=None, transpose_kernel=False, **options):
     counts = labels != options.get("ignore_index")
     logits, to_operands = _projected(x, kernel, bias, transpose_kernel, counts)
+    logits, slopes = oracles.capped(logits, options.pop("softcap", None))
+    logits = np.where(_visible(bias, logits.shape[-1]), logits, -np.inf)
     results, to_logits = oracles.log_probs(logits, labels, **options)
 
     def backward(*cotangents):
         found = to_logits(*cotangents)
-        return found | to_operands(found["logits"].value, np.max(found["logits"].size, initial=0))
+        dlogits = found["logits"]
+        return found | to_operands(dlogits.value * slopes, np.max(dlogits.size, initial=0))
 
     return results, backward
 

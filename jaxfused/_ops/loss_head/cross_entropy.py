@@ -1,26 +1,23 @@
-"""`linear_cross_entropy`."""
+"""`linear_cross_entropy`, and the steps in which one device works it out."""
 
-import dataclasses
-import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxfused._dispatch.apply import apply
-from jaxfused._dispatch.op import Apply, Differentiable, Op, Wanted
-from jaxfused._dispatch.reference import standard_promotion
+from jaxfused._dispatch.op import Apply
 from jaxfused._kernels.call import Arrays
-from jaxfused._ops import checks, self_check
-from jaxfused._ops.loss_head import head
-from jaxfused._ops.loss_head.chunks import Chunk, Label, Projection
+from jaxfused._kernels.types import Scalar
+from jaxfused._ops import checks
+from jaxfused._ops.loss_head import arguments, reductions
+from jaxfused._ops.loss_head.chunks import over_chunks
 from jaxfused._ops.loss_head.head import Head
-from jaxfused._ops.self_check import integers, normal
+from jaxfused._ops.loss_head.logits import Statistics
+from jaxfused._ops.loss_head.projection import Label, ParameterGradients, Projection, TokenChunk
 
-_REDUCTIONS = ("none", "sum", "mean")
 _LEAST_GROWTH = 1e-6  # The gradient is divided by its growth, which a z-loss can bring to 0.
 
 
@@ -40,215 +37,221 @@ def linear_cross_entropy(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """The cross-entropy of the logits `x @ kernel + bias`, a chunk of tokens at a time.
+    """The cross-entropy of the logits `x @ kernel + bias`, without ever holding all of them.
+
+    The logits are worked out a chunk of tokens at a time. On a GPU a chunk is 4,096 tokens, twice
+    as many tokens as there are features, or 2^27 logits, whichever is most.
+
+    The loss alone takes one matrix product. With its gradients, a sum or a mean takes three, as
+    plain JAX does. If there is more than one chunk, `reduction="none"` and `jax.grad` of a
+    `jax.vmap` take four, so prefer `weights` and a reduction to a mean of your own.
+
+    The temporary memory is a float32 gradient of `kernel` and of `x`, and one chunk of the logits'
+    gradient. With a `bias` there is also a copy of `kernel`. If there is more than one chunk, a sum
+    or a mean keeps its float32 gradients for the backward pass. Under `jax.grad` of a `scan` it
+    keeps them for every step, unless the body has `jax.checkpoint`.
 
     Args:
-        x: `(..., features)` tokens.
-        kernel: `(features, classes)`. If it is wider than `x`, it is multiplied in `x`'s dtype.
-        labels: `(...)` integers. One that is neither a class nor `ignore_index` gives NaN.
-        bias: `(classes,)`.
+        x: The tokens, of shape `(..., features)`.
+        kernel: `(features, classes)`, as in Flax's `Dense`. A float32 kernel beside a bfloat16 `x`
+            is multiplied in bfloat16, and gets a float32 gradient.
+        labels: Integers of shape `(...)`. A label that is neither a class nor `ignore_index` gives
+            NaN.
+        bias: `(classes,)`. An entry of `-inf` hides its class, which is how to pad a vocabulary.
+            A hidden class has no probability, no share of `label_smoothing` and no gradient, under
+            `softcap` too. A token that has it as its label has an infinite loss.
         transpose_kernel: Whether `kernel` is `(classes, features)`, as a tied embedding is.
-        weights: Multiplies each token's loss, and broadcasts against `labels`. A mask will do.
-            A token of weight 0 is ignored.
-        reduction: "none", "sum" or "mean". The mean divides by the sum of the weights of the
-            tokens that count, and is 0 when none does.
-        ignore_index: Tokens with this label have loss and gradient 0.
+        weights: Multiplies each token's loss, and broadcasts to the tokens. A mask will do. A token
+            of weight 0 adds nothing to the loss or to the other gradients, even if it holds NaN or
+            its label is no class. The gradient of its weight takes such a token's loss to be 0.
+        reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the sum of the weights of the
+            tokens that are not ignored, and is 0 if that sum is 0.
+        ignore_index: Tokens with this label have a loss and a gradient of 0.
         label_smoothing: The share of the target that is spread evenly over the classes.
-        z_loss: Adds `z_loss * logsumexp**2`.
-        softcap: Replaces each logit `s` by `softcap * tanh(s / softcap)` first.
+        z_loss: Adds `z_loss * logsumexp**2` to each token's loss.
+        softcap: First replaces each logit `s` by `softcap * tanh(s / softcap)`.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the classes of `kernel`
             and `bias` are split. Labels count along all the classes.
         implementation: The back end. None picks the fastest that can run the call.
 
     Returns:
-        The loss, in at least float32.
+        The loss in at least float32: a scalar, or one for each token with `reduction="none"`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> hidden, kernel = jnp.ones((3, 8)), jnp.zeros((8, 4))
+        >>> labels = jnp.array([2, 0, -100])
+        >>> loss = jaxfused.linear_cross_entropy(hidden, kernel, labels, weights=labels >= 0)
+        >>> print(f"{loss:.2f}")
+        1.39
     """
-    operands, tokens, transposed = head.checked(
-        x, kernel, labels, bias, transpose_kernel, ignore_index
+    linear = arguments.linear(x, kernel, bias, transpose_kernel)
+    targets = arguments.targets(labels, ignore_index, linear)
+    head = Head(
+        token_rank=len(targets.tokens),
+        row=checks.row(-1, 1, axis_name),
+        transposed=linear.transposed,
+        softcap=checks.softcap(softcap),
+        precision=checks.precision(),
     )
-    if not (isinstance(reduction, str) and reduction in _REDUCTIONS):
-        raise ValueError(f"reduction is {reduction!r}. Use one of {_REDUCTIONS}.")
-    if weights is not None:
-        weights = checks.parameter("weights", weights, operands["x"])
-        checks.broadcasts_to("weights", weights, tokens, of="the tokens")
-        weights = jnp.expand_dims(weights, range(len(tokens) - weights.ndim))
-        counts = operands["counts"]
-        operands["counts"] = weights != 0 if counts is None else counts & (weights != 0)
-
-    op = Loss(
-        len(tokens),
-        checks.row(-1, 1, axis_name),
-        transposed,
-        checks.softcap(softcap),
-        checks.precision(),
-        checks.number("label_smoothing", label_smoothing, 0, 1),
-        checks.number("z_loss", z_loss),
-        summed_rank=0 if reduction == "none" else len(tokens),
-        ahead=reduction != "none"
-        and _has_chunks(operands["x"], operands["kernel"].shape[not transposed]),
+    objective = CrossEntropy(
+        smoothing=checks.number("label_smoothing", label_smoothing, 0, 1),
+        z_loss=checks.number("z_loss", z_loss),
     )
-    loss = apply(op, implementation, **operands, weights=weights)["loss"]
-    if reduction == "mean":
-        return _mean(loss, math.prod(tokens), operands["counts"], weights)
-    return loss
+    return reductions.reduced_loss(
+        objective,
+        head,
+        {"kernel": linear.kernel, "bias": linear.bias, "labels": targets.labels},
+        x=linear.x,
+        classes=linear.classes,
+        tokens=targets.tokens,
+        counts=targets.counts,
+        weights=weights,
+        reduction=reduction,
+        implementation=implementation,
+    )
 
 
-def _has_chunks(x: jax.Array, classes: Any) -> bool:
-    """Whether a GPU would get more than one, as far as the types tell."""
-    sharding = jax.typeof(x).sharding
-    devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[:-1]))
-    tokens = math.prod(x.shape[:-1]) // devices
-    return not isinstance(tokens, int) or tokens > head.ON_A_GPU.most_tokens(x.shape[-1], classes)
+class _Inputs(NamedTuple):
+    x: jax.Array
+    labels: jax.Array
+    weights: jax.Array | None
+    cotangents: jax.Array | None
 
 
-def _mean(loss: jax.Array, count: Any, counts: Any, weights: Any) -> jax.Array:
-    with standard_promotion():
-        total = jnp.asarray(count, loss.dtype)
-        if counts is not None:
-            own = counts if weights is None else jnp.where(counts, weights, 0)
-            total = own.sum(dtype=loss.dtype) * (count // own.size if own.size != 0 else 0)
-        return jnp.where(total == 0, 0, loss / jnp.where(total == 0, 1, total))
+class _Outputs(NamedTuple):
+    losses: jax.Array
+    weighted_losses: jax.Array
+    dx: jax.Array | None = None
 
 
 @dataclass(frozen=True)
-class _Loss(Head):
+class CrossEntropy:
+    """The objective of `linear_cross_entropy`."""
+
     smoothing: float
     z_loss: float
-    summed_rank: int  # How many of the last axes of tokens the loss sums.
-    # Whether the forward pass makes the gradients too, for the backward pass to scale. That spares
-    # several chunks a fourth product, and keeps a float32 `dkernel` in between.
-    ahead: bool
 
-    @property
-    def layout(self) -> Mapping[str, str]:
-        kept = self.token_axes[: self.token_rank - self.summed_rank]
-        return {**super().layout, "loss": " ".join(kept)}
-
-    def unflattened(self, results: Arrays, tokens: tuple[int, ...]) -> Arrays:
-        results = super().unflattened(results, tokens)
-        if "loss" in results:
-            results["loss"] = results["loss"].reshape(tokens).sum(range(-self.summed_rank, 0))
-        return results
-
-    def _of_chunk(self, chunk: Chunk, with_masses: bool) -> Arrays:
-        extras = ["spread"] * bool(self.smoothing) + ["masses"] * with_masses
-        extras += ["slopes"] * bool(with_masses and self.smoothing and self.softcap)
-        name = f"{Loss.name}_with_gradients" if with_masses else Loss.name
-        found, label = chunk.statistics(name, extras)
-        losses, log_total = -label.log_prob, jnp.log(label.total)
-        if self.smoothing:
-            # A label with no share may be impossible, and 0 times -inf is NaN.
-            own = (1 - self.smoothing) * losses if self.smoothing < 1 else 0
-            evenly = log_total - found["spread"] / jnp.asarray(chunk.all_classes, losses.dtype)
-            losses = (own + self.smoothing * evenly) * chunk.nan_unless_a_class
-        logsumexp = found["peak"] + log_total
-        losses = chunk.counted(losses + self.z_loss * logsumexp**2 if self.z_loss else losses)
-        weights = math.prod(
-            chunk.counted(chunk.own[name]).astype(losses.dtype)
-            for name in ("weights", "scale")
-            if name in chunk.own
-        )
-        results = {"losses": losses, "loss": losses * weights}
-        if self.wanted:
-            growth = 1 + 2 * self.z_loss * logsumexp if self.z_loss else 1
-            results |= self._gradients(chunk, found, label, growth, weights)
-        return results
-
-    def _gradients(
-        self, chunk: Chunk, found: Arrays, label: Label, growth: Any, weights: Any
-    ) -> Arrays:
-        """The logits' gradient is `growth * p - target`: the masses, less the target, scaled."""
-        if self.z_loss:
-            growth = jnp.where(abs(growth) < _LEAST_GROWTH, _LEAST_GROWTH, growth)
-        masses = found["masses"]
-        share = self.smoothing / jnp.asarray(chunk.all_classes, label.total.dtype)
-        if self.smoothing:
-            evenly = (share * label.total / growth)[:, None] * found.get("slopes", 1)
-            masses = (masses - evenly).astype(masses.dtype)
-        # In this form nothing cancels where the label is nearly certain.
-        own = label.total * (1 - (1 - self.smoothing + share) / growth) - found["others"]
-        if self.softcap is not None:
-            own *= 1 - (found["label"] / self.softcap) ** 2
-        masses = masses.at[jnp.arange(own.shape[0]), chunk.labels].set(
-            own.astype(masses.dtype), mode="drop", wrap_negative_indices=False, unique_indices=True
-        )
-        scale = chunk.counted(growth / label.total * chunk.nan_unless_a_class)
-        return chunk.gradients(masses, scale * weights)
-
-
-@dataclass(frozen=True)
-class Loss(_Loss, Differentiable):
     name = "linear_cross_entropy"
-    differentiable = ("loss",)
-    is_per_token = True
+    operands = ("x", "kernel", "bias", "labels")
 
-    def steps(self, apply: Apply, **operands: jax.Array) -> Arrays:
-        projection = Projection(self, apply, operands)
-        return {"loss": projection.over_chunks(lambda c: self._of_chunk(c, False))["loss"]}
+    def steps(
+        self,
+        head: Head,
+        apply: Apply,
+        is_differentiated: bool,
+        x: jax.Array,
+        kernel: jax.Array,
+        labels: jax.Array,
+        bias: jax.Array | None = None,
+        counts: jax.Array | None = None,
+        weights: jax.Array | None = None,
+        cotangents: jax.Array | None = None,
+    ) -> Arrays:
+        projection = Projection(head, apply, x, kernel, bias)
+        # For a lone chunk the forward pass stores the masses too. It then takes the very step that
+        # the backward pass repeats, and XLA runs that step once.
+        with_masses = bool(head.wanted) or (is_differentiated and projection.is_one_chunk)
 
-    def batched(self, mapped: Sequence[str], operands: Arrays) -> tuple[Op, Arrays]:
-        op: Any
-        op, operands = super().batched(mapped, operands)
-        # Sequences that share a kernel would each keep a gradient of it.
-        shares_kernel = "kernel" not in mapped
-        return dataclasses.replace(op, ahead=self.ahead and not shares_kernel), operands
+        def of_chunk(own: _Inputs, counts: jax.Array | None) -> tuple[_Outputs, ParameterGradients]:
+            if own.weights is not None:
+                is_sound = reductions.is_moderate(own.x) & projection.is_class(own.labels)
+                counts = reductions.counting(counts, own.weights, is_sound)
+            chunk = projection.chunk(own.x, own.labels, counts)
+            dlosses = reductions.loss_cotangents(
+                counts, own.weights, own.cotangents, projection.wide_dtype
+            )
 
-    def saving(self, wanted: Wanted) -> Any:
-        return self.turned_into(SavingLoss, wanted=_of_logits(wanted) if self.ahead else ())
+            # The first product gives the statistics, and they give the losses.
+            found = projection.statistics(
+                f"{self.name}_with_gradients" if with_masses else self.name,
+                chunk,
+                largest_total=_largest_total(chunk, dlosses) if head.wanted else None,
+                with_spread=bool(self.smoothing),
+                with_masses=with_masses,
+                with_slopes=with_masses and bool(self.smoothing) and head.softcap is not None,
+            )
+            label = Label.of(chunk, found)
+            losses = self._losses(projection, chunk, found, label)
+            outputs = _Outputs(*reductions.weighted(losses, counts, own.weights))
+            if not head.wanted:
+                return outputs, ParameterGradients()
 
-    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
-        operands = "x", "kernel", "bias", "labels", "counts", "weights"
-        kept = ("dx", "dkernel", "dbias") if self.ahead else operands
-        return (*kept, *["losses"] * ("weights" in wanted))
+            # The masses become the logits' gradient, and two more products pull that back.
+            dlogits, scale = self._logits_gradient(projection, chunk, found, label, head.softcap)
+            dx, sums = projection.pull_back(chunk, dlogits, scale * dlosses)
+            return outputs._replace(dx=dx), sums
 
-    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
-        dloss = kept.pop("dloss")
+        inputs = _Inputs(x, labels, weights, cotangents)
+        outputs, sums = over_chunks(of_chunk, inputs, counts, projection.most_tokens)
+        gradients = projection.gradients(outputs.dx, sums)
+        return {"losses": outputs.losses, "loss": outputs.weighted_losses, **gradients}
 
-        def spread(rank: int) -> jax.Array:
-            return jnp.expand_dims(dloss, range(dloss.ndim, rank))
+    def _losses(
+        self, projection: Projection, chunk: TokenChunk, found: Statistics, label: Label
+    ) -> jax.Array:
+        losses, log_total = -label.log_prob, jnp.log(label.total)
+        if found.spread is not None:
+            # A label with no share may be impossible, and 0 times infinity is NaN.
+            own = (1 - self.smoothing) * losses if self.smoothing < 1 else 0
+            uniform = log_total - found.spread / projection.count_visible()
+            losses = (own + self.smoothing * uniform) * chunk.nan_unless_a_class
+        if self.z_loss:
+            losses += self.z_loss * (found.peak + log_total) ** 2
+        return losses
 
-        gradients = {}
-        if "weights" in wanted:
-            losses = kept.pop("losses")
-            gradients["dweights"] = losses * spread(losses.ndim)
-        if self.ahead:
-            return gradients | {name: saved * spread(saved.ndim) for name, saved in kept.items()}
-        if names := _of_logits(wanted):
-            op = self.turned_into(LossBackward, wanted=names, rounds=True)
-            gradients |= apply(op, **kept, scale=spread(kept["labels"].ndim))
-        return gradients
+    def _logits_gradient(
+        self,
+        projection: Projection,
+        chunk: TokenChunk,
+        found: Statistics,
+        label: Label,
+        softcap: float | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The gradient `growth * p - target`, as an array and one scale for each of its rows.
+
+        The scale is `growth / total`, so that the array is the masses less a multiple of the
+        target. `growth` is the slope of the loss in the logsumexp.
+        """
+        assert found.masses is not None
+        assert found.mass_scale is not None
+        dlogits = found.masses
+        total, others = label.total * found.mass_scale, found.others * found.mass_scale
+        growth: Scalar = 1
+        if self.z_loss:
+            slope = 1 + 2 * self.z_loss * (found.peak + jnp.log(label.total))
+            growth = jnp.where(abs(slope) < _LEAST_GROWTH, _LEAST_GROWTH, slope)
+
+        share = self.smoothing / projection.count_visible()
+        if self.smoothing:
+            uniform = projection.where_visible((share * total / growth)[:, None])
+            if found.slopes is not None:
+                uniform *= found.slopes
+            dlogits = (dlogits - uniform).astype(dlogits.dtype)
+
+        # In this form nothing cancels where the label is nearly certain.
+        at_label = total * (1 - (1 - self.smoothing + share) / growth) - others
+        if softcap is not None:
+            label_logit = jnp.where(found.label == -jnp.inf, 0, found.label)
+            at_label *= 1 - (label_logit / softcap) ** 2
+        places = dlogits.at[jnp.arange(at_label.shape[0]), projection.visible_labels(chunk)]
+        dlogits = places.set(
+            at_label.astype(dlogits.dtype),
+            mode="drop",
+            wrap_negative_indices=False,
+            unique_indices=True,
+        )
+        return dlogits, chunk.counted(growth / total * chunk.nan_unless_a_class)
 
 
-def _of_logits(wanted: Wanted) -> tuple[str, ...]:
-    return tuple(name for name in wanted if name != "weights")
+def _largest_total(chunk: TokenChunk, dlosses: jax.Array) -> jax.Array:
+    """The largest sum of masses by which each token's gradient can be divided.
 
-
-@dataclass(frozen=True)
-class SavingLoss(_Loss):
-    name = Loss.name
-
-    def steps(self, apply: Apply, **operands: jax.Array) -> Arrays:
-        projection = Projection(self, apply, operands)
-        # A lone chunk takes the very step that the backward pass repeats, and XLA runs it once.
-        with_masses = bool(self.wanted) or projection.is_one_chunk
-        return projection.over_chunks(lambda chunk: self._of_chunk(chunk, with_masses))
-
-
-@dataclass(frozen=True)
-class LossBackward(_Loss):
-    name = "linear_cross_entropy_backward"
-
-    def steps(self, apply: Apply, **operands: jax.Array) -> Arrays:
-        found = Projection(self, apply, operands).over_chunks(lambda c: self._of_chunk(c, True))
-        return {f"d{name}": found[f"d{name}"] for name in self.wanted}
-
-
-def _plain(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-    return -jnp.take_along_axis(jax.nn.log_softmax(x @ kernel), labels[:, None], -1).mean()
-
-
-def inputs(n: int) -> list[Any]:
-    return [normal(256 * n, 64), normal(64, 4096, seed=1) / 8, integers(256 * n, below=4096)]
-
-
-self_check.add(linear_cross_entropy, _plain, inputs)
+    The token's features are multiplied by `growth * dlosses / total`, which must not underflow.
+    """
+    sizes = abs(lax.stop_gradient(chunk.x))
+    smallest = jnp.where(sizes > 0, sizes, 1).min(1, initial=1).astype(dlosses.dtype)
+    margin = _LEAST_GROWTH / float(jnp.finfo(dlosses.dtype).tiny)
+    dlosses = lax.stop_gradient(dlosses)
+    return jnp.where(dlosses == 0, jnp.inf, abs(dlosses) * smallest * margin)

@@ -1,7 +1,10 @@
-"""The steps that make a chunk's logits and keep only what follows from them."""
+"""The two steps that make a chunk's logits and keep only what follows from them.
+
+Each has its jnp reference here, and its kernels in `kernels/logits.py`.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,55 +14,93 @@ from jaxfused._dispatch.matrix_op import Step
 from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
+from jaxfused._kernels.types import DType, Size
 from jaxfused._ops.loss_head.kernels import logits as kernels
-from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
+from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW, mass_scale
 from jaxfused._ops.rows import positions, product, soft_capped
 
 
-def stored_dtype(factors: Any) -> Any:
-    """Of an array of the logits' size. float16 lacks the range for masses and small gradients."""
+class Statistics(NamedTuple):
+    """The results of `StatisticsStep`. Those that it was not asked for are None.
+
+    A class's gap is its logit less the token's peak, divided by the temperature. Its mass is
+    `exp(gap)`. Sums cover the classes of all devices.
+    """
+
+    peak: jax.Array  # The highest logit. Kernels that store masses may give a lower one.
+    label: jax.Array  # The label's logit.
+    others: jax.Array  # The sum of the masses of the other classes.
+    moment: jax.Array | None = None  # The sum of those masses times their gaps.
+    spread: jax.Array | None = None  # The sum of the gaps of the visible classes.
+    # Each class's mass times the cap's slope and the `mass_scale`, with 0 for the label.
+    masses: jax.Array | None = None
+    mass_scale: jax.Array | None = None  # It keeps the masses' sum within `largest_total`.
+    slopes: jax.Array | None = None  # The cap's slope at each logit.
+
+
+class LogitsGradient(NamedTuple):
+    """The results of `GradientStep`."""
+
+    dlogits: jax.Array
+    moment: jax.Array | None = None  # The sum of `p * (flat + tilt * log(p)) * log(p)`.
+
+
+def stored_dtype(factors: DType) -> DType:
+    """The dtype for an array of the logits' size.
+
+    float16 lacks the range for masses and for small gradients.
+    """
     return jnp.dtype("float32") if factors == jnp.float16 else factors
 
 
-@dataclass(frozen=True)
-class _Logits(WithRow, Step):
-    """`labels` count along this device's classes, and are -1 where it has no such class."""
+def tempered(gaps: jax.Array, inverse_temperature: jax.Array | None) -> jax.Array:
+    """Gaps over the temperature. One of -inf stays so, and gives the temperature no gradient."""
+    if inverse_temperature is None:
+        return gaps
+    impossible = gaps == -jnp.inf
+    scaled = jnp.where(impossible, 0, gaps) * inverse_temperature[:, None]
+    return jnp.where(impossible, gaps, scaled)
 
-    classes: Any  # Later columns of the kernel are padding.
+
+@dataclass(frozen=True)
+class _LogitsStep(WithRow, Step):
+    """A step whose `labels` count along this device's classes, and are -1 for any other class."""
+
+    classes: Size  # Later columns of the kernel are padding.
     transposed: bool
     softcap: float | None
     precision: lax.Precision
-    extras: tuple[str, ...]  # The optional results that are wanted.
 
     def _sum(self, terms: jax.Array) -> jax.Array:
         return self.row.sum(terms)[:, 0]
 
-    def _capped(self, x: jax.Array, kernel: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
-        """The logits, with -inf for padding, and the slope of the cap."""
-        slopes: Any
-        logits, slopes = product(x, kernel.T if self.transposed else kernel, self.precision), 1
+    def _logits(
+        self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The capped logits, the cap's slopes, and which classes are visible.
+
+        Padding and the classes that a bias of -inf hides have a logit of -inf.
+        """
+        logits = product(x, kernel.T if self.transposed else kernel, self.precision)
+        visible = positions(logits, 1) < self.classes
         if bias is not None:
             logits += widen(bias).astype(logits.dtype)
+            visible &= bias != -jnp.inf
+        slopes = jnp.ones((), logits.dtype)
         if self.softcap is not None:
             logits = soft_capped(logits, self.softcap)
             slopes = 1 - (logits / self.softcap) ** 2
-        return jnp.where(positions(logits, 1) < self.classes, logits, -jnp.inf), slopes
-
-
-def cooled(gaps: jax.Array, coldness: Any) -> jax.Array:
-    """An impossible class is so at every temperature, and gives it no gradient."""
-    if coldness is None:
-        return gaps
-    impossible = gaps == -jnp.inf
-    return jnp.where(impossible, gaps, jnp.where(impossible, 0, gaps) * coldness[:, None])
+        return jnp.where(visible, logits, -jnp.inf), slopes, visible
 
 
 @dataclass(frozen=True)
-class Statistics(_Logits):
-    """A row's `peak`, its `label`'s logit, and the sum of the `others`' masses below that peak.
+class StatisticsStep(_LogitsStep):
+    """Reduces each token's logits to its `Statistics`."""
 
-    With `masses` among the extras, the kernels' peak may be short of the highest logit.
-    """
+    with_moment: bool
+    with_spread: bool
+    with_masses: bool
+    with_slopes: bool
 
     kernels = kernels.STATISTICS
 
@@ -68,30 +109,40 @@ class Statistics(_Logits):
         x: jax.Array,
         kernel: jax.Array,
         labels: jax.Array,
-        bias: Any = None,
-        coldness: Any = None,
+        bias: jax.Array | None = None,
+        inverse_temperature: jax.Array | None = None,
+        largest_total: jax.Array | None = None,
     ) -> Arrays:
-        logits, slopes = self._capped(x, kernel, bias)
-        columns, peak = positions(logits, 1), self.row.peak(logits)
-        is_label, gaps = columns == labels[:, None], cooled(logits - peak, coldness)
-        masses, stored = jnp.where(is_label, 0, jnp.exp(gaps)), stored_dtype(x.dtype)
-        extras = {
-            "moment": lambda: self._sum(masses * jnp.maximum(gaps, UNDERFLOW)),
-            "spread": lambda: self._sum(jnp.where(columns < self.classes, gaps, 0)),
-            "masses": lambda: (masses * slopes).astype(stored),
-            "slopes": lambda: slopes.astype(stored),
-        }
-        label = self._sum(jnp.where(is_label, logits, 0))
-        results = {"peak": peak[:, 0], "label": label, "others": self._sum(masses)}
-        return results | {name: extras[name]() for name in self.extras}
+        logits, slopes, visible = self._logits(x, kernel, bias)
+        peak = self.row.peak(logits)
+        is_label = positions(logits, 1) == labels[:, None]
+        gaps = tempered(logits - peak, inverse_temperature)
+        masses = jnp.where(is_label, 0, jnp.exp(gaps))
+        label, others = self._sum(jnp.where(is_label, logits, 0)), self._sum(masses)
+        results = {"peak": peak[:, 0], "label": label, "others": others}
+        if self.with_moment:
+            results["moment"] = self._sum(masses * jnp.maximum(gaps, UNDERFLOW))
+        if self.with_spread:
+            results["spread"] = self._sum(jnp.where(visible, gaps, 0))
+        if largest_total is not None:
+            results["mass_scale"] = mass_scale(others + jnp.exp(label - peak[:, 0]), largest_total)
+            masses *= results["mass_scale"][:, None]
+        if self.with_masses:
+            results["masses"] = (masses * slopes).astype(stored_dtype(x.dtype))
+        if self.with_slopes:
+            results["slopes"] = slopes.astype(stored_dtype(x.dtype))
+        return results
 
 
 @dataclass(frozen=True)
-class Gradient(_Logits):
-    """The logits' gradient, where that of the cooled ones is `p * (flat + tilt * log(p))`.
+class GradientStep(_LogitsStep):
+    """Makes the logits' gradient from a few numbers for each token.
 
-    The label's gets `at_label` more. The extra `moment` is the sum of the rest under `log(p)`.
+    Before the temperature and the cap are accounted for, a class of probability `p` gets
+    `p * (flat + tilt * log(p))`, and the label gets `at_label` more.
     """
+
+    with_moment: bool
 
     kernels = kernels.GRADIENT
 
@@ -99,16 +150,21 @@ class Gradient(_Logits):
         self,
         x: jax.Array,
         kernel: jax.Array,
-        bias: Any = None,
-        coldness: Any = None,
-        **per_row: jax.Array,
+        labels: jax.Array,
+        peak: jax.Array,
+        log_total: jax.Array,
+        flat: jax.Array,
+        tilt: jax.Array,
+        at_label: jax.Array,
+        bias: jax.Array | None = None,
+        inverse_temperature: jax.Array | None = None,
     ) -> Arrays:
-        rows = {name: array[:, None] for name, array in per_row.items()}
-        logits, cap_slopes = self._capped(x, kernel, bias)
-        logs = cooled(logits - rows["peak"], coldness) - rows["log_total"]
+        logits, slopes, _ = self._logits(x, kernel, bias)
+        logs = tempered(logits - peak[:, None], inverse_temperature) - log_total[:, None]
         probabilities, logs = jnp.exp(logs), jnp.maximum(logs, UNDERFLOW)
-        slopes = probabilities * (rows["flat"] + rows["tilt"] * logs)
-        results = {"moment": self._sum(slopes * logs)} if self.extras else {}
-        slopes += jnp.where(positions(logits, 1) == rows["labels"], rows["at_label"], 0)
-        slopes *= cap_slopes * (1 if coldness is None else coldness[:, None])
-        return results | {"dlogits": slopes.astype(stored_dtype(x.dtype))}
+        dlogits = probabilities * (flat[:, None] + tilt[:, None] * logs)
+        results = {"moment": self._sum(dlogits * logs)} if self.with_moment else {}
+        dlogits += jnp.where(positions(logits, 1) == labels[:, None], at_label[:, None], 0)
+        if inverse_temperature is not None:
+            slopes *= inverse_temperature[:, None]
+        return results | {"dlogits": (dlogits * slopes).astype(stored_dtype(x.dtype))}

@@ -13,10 +13,9 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.losses.kernels import cross_entropy as kernels
 from jaxfused._ops.rows import saved_sum, soft_capped
-from jaxfused._ops.self_check import integers, normal
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -49,7 +48,8 @@ def softmax_cross_entropy_with_integer_labels(
             Labels count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
     """
-    logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
+    logits = checks.floats("logits", logits)
+    labels = checks.labels(labels, logits.ndim)
     axes = checks.axes(axis, logits.ndim)
     others = [size for axis, size in enumerate(logits.shape, -logits.ndim) if axis not in axes]
     of = f"logits of shape {logits.shape} and axis={axis}"
@@ -181,15 +181,3 @@ class CrossEntropyBackward(_Loss):
             slopes *= 1 - (capped / self.softcap) ** 2
         known = jnp.where(self._is_class(labels, logits) | ~counts, 1, jnp.nan)
         return {"dlogits": (slopes * (known * jnp.where(counts, dloss, 0))).astype(logits.dtype)}
-
-
-def _plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
-
-
-self_check.add(
-    softmax_cross_entropy_with_integer_labels,
-    _plain,
-    lambda n: [normal(32 * n, 32768), integers(32 * n, below=32768)],
-    name="cross_entropy",
-)

@@ -15,10 +15,9 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.losses.kernels import log_probs as kernels
 from jaxfused._ops.rows import saved_sum, soft_capped
-from jaxfused._ops.self_check import integers, normal
 
 
 class LogProbs(NamedTuple):
@@ -70,7 +69,8 @@ def log_probs(
             Labels count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
     """
-    logits, labels = checks.floats("logits", logits), checks.indices("labels", labels)
+    logits = checks.floats("logits", logits)
+    labels = checks.labels(labels, logits.ndim)
     checks.has_axes("logits", logits, 1, "a last axis of classes")
     of = f"logits of shape {logits.shape}"
     rows = checks.one_class_each(labels, logits.shape[:-1], "row", of)
@@ -213,20 +213,3 @@ class TemperatureBackward(_Distribution):
         lead = jnp.where(label_gap == -jnp.inf, 0, label_gap - mean)
         dscale = dlog_prob * lead + dlogsumexp * (peak + mean) - dentropy * (scale * variance)
         return {"dtemperature": dscale * -(scale * scale)}
-
-
-def plain(logits: jax.Array, labels: jax.Array, temperature: float) -> LogProbs:
-    logs = jax.nn.log_softmax(logits / temperature)
-    return LogProbs(
-        jnp.take_along_axis(logs, labels[:, None], -1)[:, 0],
-        -(jnp.exp(logs) * logs).sum(-1),
-        jax.nn.logsumexp(logits / temperature, -1),
-    )
-
-
-self_check.add(
-    log_probs,
-    plain,
-    lambda n: [normal(32 * n, 32768), integers(32 * n, below=32768)],
-    temperature=0.7,
-)

@@ -13,9 +13,8 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Sums, unfused, widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.norms.kernels import norms as kernels
-from jaxfused._ops.self_check import normal
 
 
 def rms_norm(
@@ -245,25 +244,3 @@ class NormBackward(_Normalisation):
         dx = dx + widen(dsum) if self.adds else dx
         results = dict(zip(("dx", "dresidual"), map(dx.astype, self.dtype), strict=False))
         return results | self.sums.of(dscale=widen(dy) * unit, dbias=widen(dy))
-
-
-def plain_rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
-
-
-def _plain_layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    return plain_rms_norm(x - x.mean(-1, keepdims=True), scale) + bias
-
-
-def _after_sum(norm: Any) -> Any:
-    return lambda x, residual, *weights: (norm(x + residual, *weights), x + residual)
-
-
-def _inputs(rows: int, weights: int) -> Any:
-    return lambda n: [normal(*[256 * n] * (i < rows), 4096, seed=i) for i in range(rows + weights)]
-
-
-self_check.add(rms_norm, plain_rms_norm, _inputs(rows=1, weights=1))
-self_check.add(add_rms_norm, _after_sum(plain_rms_norm), _inputs(rows=2, weights=1))
-self_check.add(layer_norm, _plain_layer_norm, _inputs(rows=1, weights=2))
-self_check.add(add_layer_norm, _after_sum(_plain_layer_norm), _inputs(rows=2, weights=2))

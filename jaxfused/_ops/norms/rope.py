@@ -12,10 +12,9 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, Sums, widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.norms.kernels import rope as kernels
-from jaxfused._ops.norms.norms import Norm, NormBackward, plain_rms_norm
-from jaxfused._ops.self_check import normal
+from jaxfused._ops.norms.norms import Norm, NormBackward
 
 
 def rms_norm_rope(
@@ -146,16 +145,3 @@ class TablesBackward(_Rotation):
         a, b = self._pairs(self._normalised(x, scale), cos.shape[-1])
         da, db = self._pairs(widen(dy), cos.shape[-1])
         return {"dcos": a * da + b * db, "dsin": a * db - b * da}
-
-
-def _plain(x: jax.Array, scale: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    a, b = jnp.split(plain_rms_norm(x, scale), 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-def _inputs(n: int) -> list[Any]:
-    tables = [normal(256 * n, 1, 64, seed=seed) for seed in (2, 3)]
-    return [normal(256 * n, 32, 128), normal(128, seed=1), *tables]
-
-
-self_check.add(rms_norm_rope, _plain, _inputs)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,9 @@ from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.routing.kernels import dispatch_plan as kernels
 from jaxfused._ops.rows import positions
-from jaxfused._ops.self_check import integers
 
 
 class DispatchPlan(NamedTuple):
@@ -112,22 +111,3 @@ class Plan(RowOp):
             "order": order,
             "inverse_order": add_at(order, places, indices.shape[-1]),
         }
-
-
-def _plain_bitmatrix(indices: jax.Array, num_experts: int) -> jax.Array:
-    bits = (indices[..., None] == jnp.arange(num_experts)).any(1).reshape(len(indices), -1, 32)
-    return (bits.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
-
-
-def _plain_plan(indices: jax.Array, num_experts: int) -> tuple[jax.Array, ...]:
-    order = jnp.argsort(indices.ravel(), stable=True)
-    inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
-    return jnp.bincount(indices.ravel(), length=num_experts), order, inverse
-
-
-def _inputs(n: int) -> list[Any]:
-    return [integers(512 * n, 8, below=256)]
-
-
-self_check.add(routing_bitmatrix, _plain_bitmatrix, _inputs, num_experts=256)
-self_check.add(dispatch_plan, _plain_plan, _inputs, num_experts=256)

@@ -13,11 +13,10 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, gather, widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.routing.kernels import routing as kernels
 from jaxfused._ops.routing.router import SCORES, Router, competing
 from jaxfused._ops.rows import largest, scatter
-from jaxfused._ops.self_check import untied
 
 
 class Routing(NamedTuple):
@@ -191,11 +190,3 @@ class RouteBackward(RowOp):
         if router.weighs_whole_row:
             dlogits -= router.scores(wide, row) * dchosen.sum(-1, keepdims=True)
         return {"dlogits": dlogits.astype(logits.dtype)}
-
-
-def _plain(logits: jax.Array, k: int) -> tuple[jax.Array, ...]:
-    chosen, indices = lax.top_k(logits, k)
-    return jax.nn.softmax(chosen), indices
-
-
-self_check.add(top_k_routing, _plain, lambda n: [untied(512 * n, 256)], k=8)

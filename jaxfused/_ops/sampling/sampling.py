@@ -17,10 +17,9 @@ from jaxfused._dispatch.op import Apply
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.sampling import rules
 from jaxfused._ops.sampling.kernels import sampling as kernels
-from jaxfused._ops.self_check import untied
 
 _MOST_CONSTANT_ROWS = 4096  # XLA spends a launch on an iota, and none on a constant.
 _BLOCK = 128  # One float32 is too coarse to choose among a vocabulary, so two choose in turn.
@@ -179,21 +178,3 @@ def _draw(masses: jax.Array, first_share: jax.Array, second_share: jax.Array) ->
     block = among(blocks.sum(-1), first_share)
     own = jnp.take_along_axis(blocks, block[..., None], -2, mode="clip").squeeze(-2)
     return block * _BLOCK + among(own, second_share)
-
-
-def _plain(key: jax.Array, logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
-    ranked = -jnp.sort(-logits)
-    masses = jax.nn.softmax(ranked, where=ranked >= ranked[:, top_k - 1 : top_k])
-    least = jnp.where(masses.cumsum(-1) - masses < top_p, ranked, jnp.inf).min(-1, keepdims=True)
-    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
-
-
-# The best 50 are nearly equal, so these options together keep the best alone, and neither would.
-self_check.add(
-    sample,
-    _plain,
-    lambda n: [untied(2 * n, 131072)],
-    leading=(np.zeros(2, np.uint32),),
-    top_k=50,
-    top_p=0.01,
-)

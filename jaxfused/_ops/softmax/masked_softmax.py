@@ -16,9 +16,8 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, Sums, unfused, widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.rows import positions, soft_capped, whole_rows
-from jaxfused._ops.self_check import normal
 from jaxfused._ops.softmax.kernels import masked_softmax as kernels
 
 # How many keys before and after its own position a query sees. None is no limit.
@@ -234,11 +233,3 @@ class MaskedSoftmaxBackward(_Attention):
         if "dsinks" in self.per_row:
             results["dsinks"] = -sunk * mean
         return results
-
-
-self_check.add(
-    masked_softmax,
-    lambda x, is_causal: jax.nn.softmax(x, where=jnp.tri(x.shape[-1], dtype=bool)),
-    lambda n: [normal(n, 1024, 1024)],
-    is_causal=True,
-)

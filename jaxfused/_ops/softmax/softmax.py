@@ -11,9 +11,8 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.rows import whole_rows
-from jaxfused._ops.self_check import normal
 from jaxfused._ops.softmax.kernels import softmax as kernels
 
 
@@ -126,7 +125,3 @@ class SoftmaxBackward(RowOp):
             mass = self.row.sum(y) if dtype != y.dtype else 1
             dx = y * (dy - self.row.sum(y * dy) / jnp.where(mass == 0, 1, mass))
         return {"dx": visible(dx).astype(dtype)}
-
-
-self_check.add(softmax, jax.nn.softmax, lambda n: [normal(256 * n, 4096)])
-self_check.add(log_softmax, jax.nn.log_softmax, lambda n: [normal(32 * n, 32768)])

@@ -13,9 +13,8 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, gather
-from jaxfused._ops import checks, self_check
+from jaxfused._ops import checks
 from jaxfused._ops.rows import largest, scatter
-from jaxfused._ops.self_check import untied
 from jaxfused._ops.top_k.kernels import top_k as kernels
 
 
@@ -116,6 +115,3 @@ class TopKBackward(RowOp):
         # The select makes the values vary between devices, as their sum must not be taken.
         dvalues = jnp.where(own >= 0, dvalues, 0) if self.row.across else dvalues
         return {"dx": scatter(dvalues, own, like.shape[axis], axis)}
-
-
-self_check.add(top_k, lax.top_k, lambda n: [untied(2 * n, 131072)], k=50)
