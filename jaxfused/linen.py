@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,8 +16,10 @@ from jaxfused._layers import arguments, attention
 __all__ = ["LayerNorm", "RMSNorm", "dot_product_attention"]
 
 
-def _fusable_axes(layer: Any, x: jax.Array, mask: Any, has_weights: bool) -> tuple[int, ...]:
-    """The axes to normalise, or none if the call needs Flax's own code."""
+def _fusable_axes(
+    layer: nn.RMSNorm | nn.LayerNorm, x: jax.Array, mask: jax.Array | None, has_weights: bool
+) -> tuple[int, ...]:
+    """Return the axes to normalise, or none if the call needs Flax's own code."""
     if not (
         mask is None
         and layer.axis_name is None
@@ -30,7 +31,7 @@ def _fusable_axes(layer: Any, x: jax.Array, mask: Any, has_weights: bool) -> tup
     return arguments.norm_axes(x, layer.reduction_axes, weight_axes, layer.epsilon)
 
 
-def _weight(layer: Any, name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:
+def _weight(layer: nn.Module, name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:
     if not getattr(layer, f"use_{name}"):
         return None
     shape = [x.shape[axis] for axis in axes]
@@ -38,16 +39,26 @@ def _weight(layer: Any, name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.A
 
 
 class RMSNorm(nn.RMSNorm):
-    """`flax.linen.RMSNorm` on `jaxfused.rms_norm`, with the same arguments and parameters.
+    """`flax.linen.RMSNorm`, computed by `jaxfused.rms_norm`.
 
-    Flax's own code runs for `mask`, `axis_name`, `force_float32_reductions=False` and
-    `feature_axes` other than `reduction_axes`.
+    This subclass has the same arguments, name, parameters, partitioning metadata and result
+    dtype, so a checkpoint saved by either class loads in the other.
+
+    Flax's own code runs for a `mask`, an `axis_name`, `force_float32_reductions=False`,
+    `feature_axes` other than `reduction_axes`, an `epsilon` that is an array, and dtypes other
+    than float32, bfloat16 and float16.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jaxfused.linen
+        >>> variables = jaxfused.linen.RMSNorm().init(jax.random.key(0), jnp.ones((2, 64)))
+        >>> jax.tree.map(jnp.shape, variables)
+        {'params': {'scale': (64,)}}
     """
 
     @nn.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
         if not (axes := _fusable_axes(self, x, mask, self.use_scale)):
-            # Unwrapped, or interceptors and `capture_intermediates` would see two calls.
+            # Through Flax's wrapper, interceptors and `capture_intermediates` would see two calls.
             return inspect.unwrap(super().__call__)(self, x, mask=mask)
         scale = _weight(self, "scale", x, axes)
         dtype = dtypes.canonicalize_dtype(x, scale, dtype=self.dtype)
@@ -55,7 +66,22 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """`flax.linen.LayerNorm` on `jaxfused.layer_norm`. Flax's own code runs as for `RMSNorm`."""
+    """`flax.linen.LayerNorm`, computed by `jaxfused.layer_norm`.
+
+    This subclass has the same arguments, name, parameters, partitioning metadata and result
+    dtype, so a checkpoint saved by either class loads in the other. It ignores
+    `use_fast_variance`, and so stays accurate where Flax's default cancels.
+
+    Flax's own code runs for a `mask`, an `axis_name`, `force_float32_reductions=False`,
+    `feature_axes` other than `reduction_axes`, an `epsilon` that is an array, and dtypes other
+    than float32, bfloat16 and float16.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jaxfused.linen
+        >>> variables = jaxfused.linen.LayerNorm().init(jax.random.key(0), jnp.ones((2, 64)))
+        >>> jax.tree.map(jnp.shape, variables)
+        {'params': {'bias': (64,), 'scale': (64,)}}
+    """
 
     @nn.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
@@ -85,10 +111,28 @@ def dot_product_attention(
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
-    """`flax.linen.dot_product_attention` on `jaxfused.masked_softmax`, with the same arguments.
+    """`flax.linen.dot_product_attention`, with its softmax computed by `jaxfused.masked_softmax`.
 
-    Pass it to `flax.linen.MultiHeadAttention` as `attention_fn`. A single query, as in a decoding
-    step, runs Flax's own code.
+    Pass it to `flax.linen.MultiHeadAttention` as `attention_fn`. It takes Flax's arguments and
+    gives Flax's results. A mask may have any dtype, and a row that is fully masked attends evenly
+    to all keys. Dropout drops the same weights for the same key, and the same weights are sown.
+
+    One case differs: a bias of `-inf` hides its entry. A row whose visible entries all have that
+    bias gets weights of zero, where Flax gives NaN or attends to the masked keys.
+
+    Flax's own code runs for a single query, as in a decoding step, for empty inputs, for a mask or
+    bias that does not broadcast to the logits, and for dtypes other than float32, bfloat16 and
+    float16.
+
+    Returns:
+        The weighted values, of shape `(batch..., queries, heads, value_depth)`.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxfused.linen
+        >>> layer = nn.MultiHeadAttention(4, attention_fn=jaxfused.linen.dot_product_attention)
+        >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((2, 16, 64)))
+        >>> y.shape
+        (2, 16, 64)
     """
     query, key, value = dtypes.promote_dtype(query, key, value, dtype=dtype)
     einsums = (qk_attn_weights_einsum, attn_weights_value_einsum)

@@ -1,11 +1,10 @@
-"""Which of a layer's arguments the ops take. The rest go to the framework, errors included."""
+"""Which of a layer's calls the ops can take. The framework runs, or refuses, all the others."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused._kernels.call import FLOATS
 from jaxfused._ops.checks import fits
@@ -13,13 +12,13 @@ from jaxfused._ops.checks import fits
 Axes = int | slice | Iterable[int]
 
 
-def have_kernel_dtypes(*arrays_or_dtypes: Any) -> bool:
+def have_kernel_dtypes(*arrays_or_dtypes: ArrayLike | DTypeLike | None) -> bool:
     """Whether every argument is float32, bfloat16, float16 or None."""
     return all(jnp.result_type(a) in FLOATS for a in arrays_or_dtypes if a is not None)
 
 
 def _sorted_axes(axes: Axes, rank: int) -> tuple[int, ...]:
-    """Distinct axes counted from the front, in order."""
+    """Return the distinct axes in order, counted from the front."""
     if isinstance(axes, slice):
         axes = range(rank)[axes]
     elif not isinstance(axes, Iterable):
@@ -27,8 +26,13 @@ def _sorted_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     return tuple(sorted({axis + rank if axis < 0 else axis for axis in axes}))
 
 
-def norm_axes(x: ArrayLike, axes: Axes, weight_axes: Axes | None, epsilon: Any) -> tuple[int, ...]:
-    """`axes`, sorted, if our norms take them with weights that span `weight_axes`. Else none."""
+def norm_axes(
+    x: ArrayLike, axes: Axes, weight_axes: Axes | None, epsilon: ArrayLike
+) -> tuple[int, ...]:
+    """Return `axes` in order if our norms take this call, and otherwise no axes.
+
+    `weight_axes` are the axes that the layer's weights span, or None if it has no weights.
+    """
     rank = jnp.ndim(x)
     reduced = _sorted_axes(axes, rank)
     fusable = (

@@ -5,10 +5,10 @@ Flax spreads a fully masked row evenly over the keys, where `masked_softmax` giv
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxfused
@@ -26,14 +26,14 @@ class Softmax:
     is_causal: bool = False
 
     def weights(self) -> jax.Array:
-        """The attention weights, uniform where a row is fully masked."""
+        """Return the attention weights, which are uniform where a row is fully masked."""
         weights = self._weights_or_zeros()
         if self.mask is None:
             return weights
         return jnp.where(self._fully_masked_rows(), 1 / jnp.asarray(weights.shape[-1]), weights)
 
     def attend(self, value: jax.Array, weigh: Callable[..., jax.Array]) -> jax.Array:
-        """`weigh(self.weights(), value)`, without a second pass over large weights."""
+        """Compute `weigh(self.weights(), value)`, without a second pass over large weights."""
         heads, queries, _ = self.logits.shape[-3:]
         value_heads, depth = value.shape[-2:]
         # The length is no int when a program is exported with symbolic shapes.
@@ -41,7 +41,7 @@ class Softmax:
         if self.mask is None or weights_are_smaller:
             return weigh(self.weights(), value)
         output = weigh(self._weights_or_zeros(), value)
-        # Repeated for each head of a group by hand: `jnp.repeat` refuses a sharded axis.
+        # `jnp.repeat` refuses a sharded axis, so a stack gives each head of a group the mean.
         means = [value.mean(axis=-3)] * (heads // value_heads)
         mean = jnp.stack(means, axis=-2).reshape(*value.shape[:-3], heads, depth)[..., None, :, :]
         return jnp.where(self._fully_masked_rows().swapaxes(-3, -2), mean, output)
@@ -60,7 +60,7 @@ class Softmax:
         )
 
     def _fully_masked_rows(self) -> jax.Array:
-        """Found in the mask's own shape, with a last axis of 1."""
+        """Mark the rows that see no key. The result has the mask's shape, with one column."""
         visible = self._visible()
         if not self.is_causal:
             return ~visible.any(axis=-1, keepdims=True)
@@ -71,31 +71,42 @@ class Softmax:
 
 
 def scale_query(query: jax.Array) -> jax.Array:
-    """Divides by the root of the depth, which Flax rounds to the query's dtype first."""
+    """Divide by the root of the depth, which Flax rounds to the query's dtype first."""
     return query / jnp.sqrt(query.shape[-1]).astype(query.dtype)
 
 
-def grouped_logits(query: jax.Array, key: jax.Array, **options: Any) -> jax.Array:
-    """Query-key products, where neighbouring query heads may share one key head."""
+def grouped_logits(
+    query: jax.Array,
+    key: jax.Array,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """Multiply queries and keys. Neighbouring query heads may share one key head."""
     *batch, queries, heads, depth = query.shape
     # With the heads moved first, the product is born in the layout that the kernel reads.
     query = query.swapaxes(-3, -2).reshape(*batch, key.shape[-2], -1, queries, depth)
-    logits = jnp.einsum("...hgqd,...khd->...hgqk", query, key, **options)
+    logits = jnp.einsum(
+        "...hgqd,...khd->...hgqk",
+        query,
+        key,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+    )
     return logits.reshape(*batch, heads, queries, -1)
 
 
-def grouped_sum(weights: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
-    """Weighted sums of the values, where neighbouring heads may share one value head."""
+def grouped_sum(weights: jax.Array, value: jax.Array, precision: PrecisionLike = None) -> jax.Array:
+    """Sum the values by their weights. Neighbouring heads may share one value head."""
     *batch, heads, queries, keys = weights.shape
     weights = weights.reshape(*batch, value.shape[-2], -1, queries, keys)
-    output = jnp.einsum("...hgqk,...khd->...hgqd", weights, value, **options)
+    output = jnp.einsum("...hgqk,...khd->...hgqd", weights, value, precision=precision)
     return output.reshape(*batch, heads, queries, -1).swapaxes(-3, -2)
 
 
 def dropout(
     weights: jax.Array, rng: jax.Array, rate: float, broadcast: bool, dtype: DTypeLike
 ) -> jax.Array:
-    """Drops the weights that Flax would drop with this key, and scales up the rest."""
+    """Drop the weights that Flax would drop with this key, and scale up the rest."""
     shape = (1,) * (weights.ndim - 2) + weights.shape[-2:] if broadcast else weights.shape
     kept = jax.random.bernoulli(rng, 1.0 - rate, shape)
     gain = jnp.reciprocal(jnp.asarray(1.0 - rate, dtype))
