@@ -1,6 +1,8 @@
-"""The layer all ops share: choice of back end, batching, derivatives and sharding.
+"""The layer that all ops share: the choice of back end, batching, derivatives and sharding.
 
-Importing it gives the primitive its rules.
+A public function checks its arguments and passes an `Op` (op.py) to `apply` (apply.py), which
+binds the one primitive (primitive.py). JAX transforms that primitive by the rules below. Its
+lowering rule (lowering.py) splits the call over a mesh and picks a back end (backends.py).
 """
 
 import functools

@@ -30,20 +30,21 @@ def _partition_switch() -> bool:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
+    """Give the operands one rank and the same varying axes, and bind the primitive."""
     rank = max(array.ndim for array in arrays) if request.op.shares_rank else 0
     varying = frozenset().union(*map(compat.varying_axes, arrays))
     shared = frozenset(request.op.shared_axes)
 
-    if compat.checks_varying_axes():
+    if shared and compat.checks_varying_axes():
         _check_split(request, arrays)
 
     def align(name: str, array: jax.Array) -> jax.Array:
         sharding = jax.typeof(array).sharding
-        if sharding.spec.reduced:  # Its gradient is then summed here, as any other's is.
-            array = jax.sharding.reshard(
-                array, sharding.update(spec=sharding.spec.update(reduced=frozenset()))
-            )
-        # The cast drops a weak type, which the results' types take no account of.
+        # Without its `reduced` axes, an operand has its gradient summed here, as any other has.
+        if sharding.spec.reduced:
+            plain_spec = sharding.spec.update(reduced=frozenset())
+            array = jax.sharding.reshard(array, sharding.update(spec=plain_spec))
+        # The cast drops a weak type, because the results' types must not depend on one.
         array = lax.expand_dims(array.astype(array.dtype), range(rank - array.ndim))
         # Inside `shard_map`, this cast transposes to the `psum` that a shared weight needs.
         wanted = varying - shared if name in request.op.replicated else varying | shared
@@ -54,18 +55,18 @@ def _align_and_bind(request: Request, *arrays: jax.Array) -> Arrays:
 
 
 def _check_split(request: Request, arrays: Sequence[jax.Array]) -> None:
-    """A row that is not split as `axis_name` says would give wrong numbers without a word."""
+    """Refuse a row that is not split as `axis_name` says, which would give wrong numbers."""
     split = {name for name, size in request.op.shared_axes.items() if size > 1}
     lead = next((name for name in request.operands if name not in request.op.replicated), None)
     for name, array in request.named(arrays).items():
         varying = compat.varying_axes(array)
-        if name in request.op.replicated and (axes := sorted(split & varying)):
+        if name in request.op.replicated and (axes := sorted(split & varying, key=str)):
             raise ValueError(
                 f"{name} may differ between the devices along {axes}, over which axis_name splits "
                 f"a row. Give every part the same {name}: leave {axes} out of its in_specs, or "
                 "gather it with to='invarying'."
             )
-        if name == lead and (axes := sorted(split - varying)):
+        if name == lead and (axes := sorted(split - varying, key=str)):
             raise ValueError(
                 f"axis_name has {axes}, but {name} is the same on the devices along it. Split the "
                 "row over it in in_specs, or leave it out of axis_name."

@@ -8,13 +8,16 @@ also under `checkpoint` and `scan`. Run forwards, it is the pullback's transpose
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from jaxfused._dispatch import compat
 from jaxfused._dispatch.op import Differentiable, Request
@@ -22,36 +25,56 @@ from jaxfused._dispatch.primitive import applying, bind, bind_flat
 from jaxfused._dispatch.reference import reference, result_shapes
 from jaxfused._kernels.call import Arrays
 
-Values = Sequence[Any]
-WantedTypes = tuple[tuple[str, Any], ...]
+Primals: TypeAlias = Sequence[jax.Array]
+# Tangents or cotangents, in which JAX writes a symbolic `Zero` for one that is known to vanish.
+Tangents: TypeAlias = Sequence[jax.Array | ad.Zero]
+# In a transpose rule, the arguments that the function is linear in have no value.
+Argument: TypeAlias = jax.Array | ad.UndefinedPrimal
+# Pairs of a name and a type, which unlike a dictionary can be hashed.
+NamedTypes: TypeAlias = tuple[tuple[str, ShapedArray], ...]
+
+Result = TypeVar("Result")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_backward_op(request: Request, wanted: WantedTypes, *arrays: jax.Array) -> Arrays:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _with_backward_op(
+    op: Differentiable, request: Request, wanted: NamedTypes, *arrays: jax.Array
+) -> Arrays:
     return bind(request, arrays)
 
 
-def _forward(request: Any, wanted: WantedTypes, *arrays: jax.Array) -> tuple[Arrays, Arrays]:
+def _forward(
+    op: Differentiable, request: Request, wanted: NamedTypes, *arrays: jax.Array
+) -> tuple[Arrays, Arrays]:
     at_hand = request.named(arrays)
-    at_hand |= applying(request)(request.op.saving(dict(wanted)), **at_hand)
+    at_hand |= applying(request)(op.saving(dict(wanted)), **at_hand)
     results = {name: at_hand[name] for name in result_shapes(request, arrays)}
-    keeps = request.op.keeps(dict(wanted))
-    return results, {name: at_hand[name] for name in keeps if name in at_hand}
+    for name, label in op.checkpoint_names.items():
+        if name in at_hand:
+            at_hand[name] = checkpoint_name(at_hand[name], label)
+    kept = {name: at_hand[name] for name in op.keeps(dict(wanted)) if name in at_hand}
+    return results, kept
 
 
-def _backward(request: Any, wanted: WantedTypes, kept: Arrays, cotangents: Arrays) -> Any:
-    op, types = request.op, dict(wanted)
+def _backward(
+    op: Differentiable, request: Request, wanted: NamedTypes, kept: Arrays, cotangents: Arrays
+) -> tuple[jax.Array | None, ...]:
+    types = dict(wanted)
+    # Without `check_vma`, the devices of a split row each hold a share of a replicated array's
+    # cotangent, and JAX expects a share of a replicated operand's gradient from each.
+    in_shares = bool(op.shared_axes) and not compat.checks_varying_axes()
+
     # Pytrees sort their keys, and the backward op's main operand has to come first.
     kept = {name: kept[name] for name in op.keeps(types) if name in kept}
-    for name in filter(cotangents.__contains__, op.differentiable):
-        # Without `check_vma`, each device has only its share of a replicated result's cotangent.
-        shared = name in op.replicated and not compat.checks_varying_axes()
-        kept[f"d{name}"] = lax.psum(cotangents[name], tuple(op.shared_axes) if shared else ())
-    gradients = op.backward(applying(request), types, kept)
-    if op.shared_axes and not compat.checks_varying_axes():
-        # Likewise, each device gives its share of a replicated operand's gradient.
-        shares = {f"d{name}" for name in types if name in op.replicated}
-        gradients |= {n: gradients[n] / math.prod(op.shared_axes.values()) for n in shares}
+    for name in op.differentiable:
+        if name in cotangents:
+            axes = tuple(op.shared_axes) if in_shares and name in op.replicated else ()
+            kept[f"d{name}"] = lax.psum(cotangents[name], axes)
+
+    gradients = dict(op.backward(applying(request), types, kept))
+    for name in types:
+        if in_shares and name in op.replicated:
+            gradients[f"d{name}"] /= math.prod(op.shared_axes.values())
     return tuple(
         _unbroadcast(gradients[f"d{name}"], types[name]) if name in types else None
         for name in request.operands
@@ -61,7 +84,7 @@ def _backward(request: Any, wanted: WantedTypes, kept: Arrays, cotangents: Array
 _with_backward_op.defvjp(_forward, _backward)
 
 
-def _unbroadcast(gradient: jax.Array, primal: Any) -> jax.Array:
+def _unbroadcast(gradient: jax.Array, primal: ShapedArray) -> jax.Array:
     """Sum, cast and reshard a gradient to the type of its primal."""
     axes = [axis for axis, size in enumerate(primal.shape) if gradient.shape[axis] != size]
     gradient = gradient.sum(axes, keepdims=True).astype(primal.dtype)
@@ -70,18 +93,20 @@ def _unbroadcast(gradient: jax.Array, primal: Any) -> jax.Array:
     return jax.sharding.reshard(gradient, primal.sharding)
 
 
-def _restricted(function: Callable[..., Any], args: Values, free: Values) -> Callable[..., Any]:
-    """`function` of the arguments numbered `free` alone, with the others held at `args`."""
+def _restricted(
+    function: Callable[..., Result], args: Sequence[Argument], free: Sequence[int]
+) -> Callable[..., Result]:
+    """Return `function` of the arguments numbered `free`, with the others held at `args`."""
 
-    def restricted(*values: Any) -> Any:
+    def restricted(*values: jax.Array) -> Result:
         given = dict(zip(free, values, strict=True))
         return function(*(given.get(number, arg) for number, arg in enumerate(args)))
 
     return restricted
 
 
-def _perturbed(primals: Values, tangents: Values) -> tuple[Values, Values, Values]:
-    """The numbers, primals and tangents of the arguments that are being differentiated."""
+def _perturbed(primals: Primals, tangents: Tangents) -> tuple[list[int], Primals, Tangents]:
+    """Return the numbers, primals and tangents of the arguments that are being differentiated."""
     free = [
         number
         for number, tangent in enumerate(tangents)
@@ -90,72 +115,93 @@ def _perturbed(primals: Values, tangents: Values) -> tuple[Values, Values, Value
     return free, [primals[number] for number in free], [tangents[number] for number in free]
 
 
-def _zero(primal: jax.Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(primal).to_tangent_aval())
+def _tangent_type(primal: jax.Array) -> ShapedArray:
+    return jax.typeof(primal).to_tangent_aval()
 
 
-def jvp(primals: Values, tangents: Values, *, request: Request) -> tuple[Values, Values]:
+def jvp(primals: Primals, tangents: Tangents, *, request: Request) -> tuple[Primals, Tangents]:
+    """The primitive's JVP rule. Its results come from the kernels, whatever the tangents do."""
     free, values, tangents = _perturbed(primals, tangents)
     op = request.op
     if not (free and isinstance(op, Differentiable)):
         results = bind_flat(*primals, request=request)
         if not free:
-            return results, [_zero(result) for result in results]
+            return results, [ad.Zero(_tangent_type(result)) for result in results]
         in_jnp = _restricted(functools.partial(reference, request=request), primals, free)
         return results, jax.jvp(in_jnp, values, tangents)[1]
 
     wanted = tuple((request.operands[number], jax.typeof(primals[number])) for number in free)
 
     def forward(*arrays: jax.Array) -> tuple[Arrays, Arrays]:
-        results = _with_backward_op(request, wanted, *arrays)
+        results = _with_backward_op(op, request, wanted, *arrays)
         return {name: results[name] for name in op.differentiable if name in results}, results
 
     smooth, pullback, named = jax.vjp(_restricted(forward, primals, free), *values, has_aux=True)
     residuals, tree = jax.tree.flatten(pullback)
-    types = tuple((name, _zero(result).aval) for name, result in sorted(smooth.items()))
+    types = tuple((name, _tangent_type(smooth[name])) for name in sorted(smooth))
     pushed = tangent_p.bind(*residuals, *tangents, tree=tree, types=types)
-    tangent_of = dict(zip(sorted(smooth), pushed, strict=True))
+    tangent_of = {name: ad.Zero(_tangent_type(result)) for name, result in named.items()}
+    tangent_of.update(zip(sorted(smooth), pushed, strict=True))
     names = sorted(named)
-    return [named[n] for n in names], [tangent_of.get(n, _zero(named[n])) for n in names]
+    return [named[name] for name in names], [tangent_of[name] for name in names]
 
 
-def transpose(cotangents: Values, *args: Any, request: Request) -> Values:
-    """A backward op is linear in its cotangents, which lets a pullback run forwards."""
-    free = [number for number, arg in enumerate(args) if ad.is_undefined_primal(arg)]
-    linear = _restricted(functools.partial(reference, request=request), args, free)
-    # Unlike `linear_transpose`, this takes loops that also carry what is not linear.
-    _, transposed = jax.vjp(linear, *(ad.instantiate_zeros(ad.Zero(args[n].aval)) for n in free))
-    pulled = dict(zip(free, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
-    return [pulled.get(number) for number in range(len(args))]
+def transpose(cotangents: Tangents, *args: Argument, request: Request) -> list[jax.Array | None]:
+    """The primitive's transpose rule, which lets a pullback run forwards.
+
+    Only backward ops are transposed, since they are linear in the cotangents that they take.
+    """
+    zeros = {
+        number: ad.instantiate_zeros(ad.Zero(arg.aval))
+        for number, arg in enumerate(args)
+        if isinstance(arg, ad.UndefinedPrimal)
+    }
+    linear = _restricted(functools.partial(reference, request=request), args, list(zeros))
+    # Unlike `linear_transpose`, `vjp` takes loops that also carry values which are not linear.
+    _, transposed = jax.vjp(linear, *zeros.values())
+    gradients = transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+    gradient_of = dict(zip(zeros, gradients, strict=True))
+    return [gradient_of.get(number) for number in range(len(args))]
 
 
-# Operands: the leaves of a pullback, then the tangents of its function's arguments.
+# This primitive's operands are the leaves of a pullback, whose structure is `tree`, and then the
+# tangents of the differentiated operands. Its results are tangents, of the given `types`.
 tangent_p = Primitive("jaxfused_tangent")
 tangent_p.multiple_results = True
 
 
-def _push_forward(*args: jax.Array, tree: Any, types: WantedTypes) -> Values:
-    pullback, tangents = tree.unflatten(args[: tree.num_leaves]), args[tree.num_leaves :]
-    return jax.tree.leaves(jax.linear_transpose(pullback, dict(types))(tuple(tangents)))
+def _push_forward(*args: jax.Array, tree: PyTreeDef, types: NamedTypes) -> list[jax.Array]:
+    pullback = tree.unflatten(args[: tree.num_leaves])
+    tangents = args[tree.num_leaves :]
+    return jax.tree.leaves(jax.linear_transpose(pullback, dict(types))(tangents))
 
 
-def _pull_back(cotangents: Values, *args: Any, tree: Any, types: WantedTypes) -> Values:
-    pullback, tangents = tree.unflatten(args[: tree.num_leaves]), args[tree.num_leaves :]
-    gradients = pullback(dict(zip(dict(types), map(ad.instantiate_zeros, cotangents), strict=True)))
-    return [None] * tree.num_leaves + [
-        gradient if ad.is_undefined_primal(tangent) else None
-        for tangent, gradient in zip(tangents, gradients, strict=True)
-    ]
+def _pull_back(
+    cotangents: Tangents, *args: Argument, tree: PyTreeDef, types: NamedTypes
+) -> list[jax.Array | None]:
+    pullback = tree.unflatten(args[: tree.num_leaves])
+    tangents = args[tree.num_leaves :]
+    names = [name for name, _ in types]
+    gradients = pullback(dict(zip(names, map(ad.instantiate_zeros, cotangents), strict=True)))
+    results: list[jax.Array | None] = [None] * tree.num_leaves
+    for tangent, gradient in zip(tangents, gradients, strict=True):
+        results.append(gradient if ad.is_undefined_primal(tangent) else None)
+    return results
 
 
-def _tangent_jvp(primals: Values, tangents: Values, **params: Any) -> tuple[Values, Values]:
+def _tangent_jvp(
+    primals: Primals, tangents: Tangents, *, tree: PyTreeDef, types: NamedTypes
+) -> tuple[Primals, Tangents]:
     free, values, tangents = _perturbed(primals, tangents)
-    push = _restricted(functools.partial(_push_forward, **params), primals, free)
-    return jax.jvp(push, values, tangents)
+    push = functools.partial(_push_forward, tree=tree, types=types)
+    return jax.jvp(_restricted(push, primals, free), values, tangents)
 
 
-def _tangent_batch(args: Values, dims: Values, **params: Any) -> tuple[Values, Values]:
-    pushed = jax.vmap(functools.partial(_push_forward, **params), tuple(dims))(*args)
+def _tangent_batch(
+    args: Primals, dims: Sequence[int | None], *, tree: PyTreeDef, types: NamedTypes
+) -> tuple[Primals, list[int]]:
+    push = functools.partial(_push_forward, tree=tree, types=types)
+    pushed = jax.vmap(push, tuple(dims))(*args)
     return pushed, [0] * len(pushed)
 
 

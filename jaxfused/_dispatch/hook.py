@@ -1,117 +1,146 @@
-"""The private parts of JAX's `custom_partitioning` that `partitioning` needs."""
+"""The private parts of JAX's `custom_partitioning`, which `partitioning.py` needs.
 
+`obstacle` checks that they exist before any of the other functions is called.
+"""
+
+import contextlib
 import copy
 import functools
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
+from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
+from jaxlib.xla_client import HloSharding
+
+from jaxfused._dispatch import private
+from jaxfused._dispatch.compat import NO_MESH, Context, shaped
+from jaxfused._dispatch.op import Log
+from jaxfused._kernels.types import Mesh
 
 KEY_PREFIX = "jaxfused:"
-_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+# A function of some arrays that returns a list of arrays.
+Flat: TypeAlias = Callable[..., list[jax.Array]]
+# XLA's callback returns a mesh, what a device runs, and the results' and operands' shardings.
+Partitioned: TypeAlias = tuple[Mesh, Flat, list[jax.NamedSharding], tuple[jax.NamedSharding, ...]]
+
+_WRAPPER = private.Name("custom_partitioning.custom_partitioning")
+_LOWERING_RULE = private.Name("custom_partitioning._custom_partitioning_lowering_rule")
+_CALLBACKS = private.Name("custom_partitioning._sharding_callbacks")
+_PARSE_SHARDING = private.Name("sharding_impls.parse_flatten_op_sharding")
+_CACHE_THRESHOLD = private.Name("config.persistent_cache_min_compile_time_secs")
 
 
-def device_count(ctx: mlir.LoweringRuleContext) -> int:
-    context: Any = ctx.module_context.axis_context
+def device_count(ctx: Context) -> int:
+    context = ctx.module_context.axis_context
     return context.mesh.size if isinstance(context, mlir.SPMDAxisContext) else context.num_devices
 
 
-def obstacle(ctx: mlir.LoweringRuleContext, imagined: bool) -> str | None:
-    """Why XLA could not call back to have a call partitioned. A mesh may be `imagined`."""
-    from jax._src import custom_partitioning
+def obstacle(ctx: Context, imagined: bool) -> str | None:
+    """Say why XLA could not call back to have a call partitioned, if it could not.
 
-    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+    A mesh is `imagined` where `explain` asks about devices that are not there.
+    """
+    module = ctx.module_context
+    if isinstance(module.axis_context, mlir.SPMDAxisContext):
         return "this shard_map leaves some axes Auto; make them Explicit or Manual"
-    backend: Any = ctx.module_context.backend
-    if (
-        imagined
-        or not backend
-        or (backend.platform == "gpu") != ("cuda" in ctx.module_context.platforms)
-    ):
+    # A back end calls every vendor's platform "gpu", while a program names the vendor's own.
+    is_for_gpu = not {"cuda", "rocm", "oneapi"}.isdisjoint(module.platforms)
+    if imagined or not module.backend or (module.backend.platform == "gpu") != is_for_gpu:
         return "under an Auto mesh, kernels are chosen on compiling, which needs real devices"
-    hooks = ("_sharding_callbacks", "custom_partitioning")
-    shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
-    if not (shardy and all(hasattr(custom_partitioning, hook) for hook in hooks)):
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return "this JAX cannot partition a kernel under an Auto mesh; use an Explicit one"
-    return None
+    names = _WRAPPER, _LOWERING_RULE, _CALLBACKS, _PARSE_SHARDING
+    return private.missing("partition a kernel under an Auto mesh", *names)
 
 
 def call_back(
-    ctx: Any, values: Sequence[Any], partition: Callable[..., Any], rule: str, key: str
-) -> Sequence[Any]:
+    ctx: Context,
+    values: Sequence[ir.Value],
+    partition: Callable[..., Partitioned],
+    rule: str,
+    key: str,
+) -> Sequence[ir.Value]:
     """Lower a `custom_partitioning` under the name `key`. `partition` gets XLA's own shardings."""
-    from jax._src import custom_partitioning as private
 
-    def results(*_: Any) -> list[jax.Array]:
-        return [jax.numpy.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
+    def results(*operands: jax.Array) -> list[jax.Array]:
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in shaped(ctx.avals_out)]
 
-    typed = private.custom_partitioning(results)
-    typed.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
-        [eqn] = jax.make_jaxpr(typed)(
-            *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in ctx.avals_in)
-        ).eqns
-    # JAX's rule only counts the devices.
+    # Tracing a function of the right types gives the parameters that JAX's lowering rule takes.
+    wrapped = _WRAPPER.get()(results)
+    wrapped.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in shaped(ctx.avals_in)]
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        [eqn] = jax.make_jaxpr(wrapped)(*types).eqns
+
+    # The rule asks for the devices, but only counts them.
     count = device_count(ctx)
     counted = mlir.ShardingContext(count, (None,) * count)
     ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=counted))
-    lowered = private._custom_partitioning_lowering_rule(ctx, *values, **eqn.params)
-    attributes = lowered[0].owner.attributes
-    callbacks = private._sharding_callbacks[attributes["backend_config"].value.encode()]
+    lowered = _LOWERING_RULE.get()(ctx, *values, **eqn.params)
+
+    table, operation = _CALLBACKS.get(), lowered[0].owner
+    callbacks = table[_key_of(operation).encode()]
     callbacks.to_mesh_pspec_sharding = None
     callbacks.unflatten_arg_shape = lambda shape, sharding: sharding
     # The table is weak, so every program that names a key keeps that key's entry alive.
-    ctx.module_context.add_keepalive(
-        private._sharding_callbacks.setdefault(key.encode(), callbacks)
-    )
-    attributes["backend_config"] = ir.StringAttr.get(key)
+    ctx.module_context.add_keepalive(table.setdefault(key.encode(), callbacks))
+    operation.attributes["backend_config"] = ir.StringAttr.get(key)
     return lowered
 
 
-def is_callback(operation: Any) -> bool:
-    attributes = operation.attributes
-    target = attributes["call_target_name"].value if "call_target_name" in attributes else None
-    return target == "CustomSPMDPartitioning" and KEY_PREFIX in attributes["backend_config"].value
+def _key_of(operation: ir.OpView) -> str:
+    return ir.StringAttr(operation.attributes["backend_config"]).value
 
 
-def compile_apart(lowered: Any, calls: Sequence[tuple[Any, Any]]) -> None:
-    """Compile past every cache, giving each of the operations' callbacks its own `log`."""
-    from jax._src import config
-    from jax._src import custom_partitioning as private
+def is_callback(operation: ir.OpView) -> bool:
+    """Whether an operation is one that `call_back` made."""
+    if "call_target_name" not in operation.attributes:
+        return False
+    target = ir.StringAttr(operation.attributes["call_target_name"]).value
+    return target == "CustomSPMDPartitioning" and KEY_PREFIX in _key_of(operation)
 
-    keepalive = []
+
+def compile_apart(lowered: jax.stages.Lowered, calls: Sequence[tuple[ir.OpView, Log]]) -> None:
+    """Compile past every cache, and have each operation's callback write to that one's log."""
+    table, keepalive = _CALLBACKS.get(), []
     for operation, log in calls:
-        own = copy.copy(
-            private._sharding_callbacks[operation.attributes["backend_config"].value.encode()]
-        )
-        own.partition, key = functools.partial(own.partition, log=log), uuid.uuid4().hex
-        keepalive.append(private._sharding_callbacks.setdefault(key.encode(), own))
+        callbacks = copy.copy(table[_key_of(operation).encode()])
+        callbacks.partition = functools.partial(callbacks.partition, log=log)
+        key = uuid.uuid4().hex
+        keepalive.append(table.setdefault(key.encode(), callbacks))
         operation.attributes["backend_config"] = ir.StringAttr.get(key, operation.context)
-    with config.persistent_cache_min_compile_time_secs(float("inf")):
+    with contextlib.ExitStack() as settings:
+        if _CACHE_THRESHOLD.exists():  # A program with random keys is not worth storing.
+            settings.enter_context(_CACHE_THRESHOLD.get()(float("inf")))
         lowered.compile()
 
 
-def spec_on(mesh: Any, sharding: Any) -> Any:
-    """The `PartitionSpec` of one of XLA's shardings, if it has one on `mesh`."""
-    from jax._src import sharding_impls
-
+def spec_on(mesh: Mesh, sharding: HloSharding) -> jax.sharding.PartitionSpec | None:
+    """Return the `PartitionSpec` of one of XLA's shardings, if it has one on `mesh`."""
     try:
-        return sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
+        return _PARSE_SHARDING.get()(sharding, mesh)[0]
     except (AssertionError, NotImplementedError, ValueError):
         return None
 
 
-def without_locations(function: Callable[..., Any]) -> Callable[..., Any]:
-    """XLA keeps no stack frames for a callback's code, and warns of each one on a cache hit."""
+def without_locations(function: Flat) -> Flat:
+    """Have `function` lowered without source locations.
+
+    XLA keeps no stack frames for a callback's code, and warns of each location on a cache hit.
+    """
     return lambda *arrays: _unlocated_p.bind(*arrays, function=function)
 
 
-def _lower_unlocated(ctx: Any, *values: Any, function: Any) -> Sequence[Any]:
-    with jax.sharding.use_abstract_mesh(_NO_MESH):  # Whichever is set while XLA compiles.
+def _lower_unlocated(ctx: Context, *values: ir.Value, function: Flat) -> Sequence[ir.Value]:
+    # The callback runs under whichever mesh is set while XLA compiles, which is not its own.
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         results = mlir.lower_fun(function)(ctx, *values)
     passes = passmanager.PassManager.parse("builtin.module(strip-debuginfo)")
     passes.enable_verifier(False)  # The module is not finished.
@@ -119,8 +148,8 @@ def _lower_unlocated(ctx: Any, *values: Any, function: Any) -> Sequence[Any]:
     return results
 
 
-def _unlocated_types(*avals: Any, function: Any) -> Sequence[Any]:
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+def _unlocated_types(*avals: AbstractValue, function: Flat) -> Sequence[AbstractValue]:
+    with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax.make_jaxpr(function)(*avals).out_avals
 
 

@@ -14,46 +14,67 @@ import itertools
 import os
 import pathlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jaxlib.xla_client import HloSharding
 
 from jaxfused._dispatch import compat, explain, hook
-from jaxfused._dispatch.op import Request
+from jaxfused._dispatch.op import Log, Request
 from jaxfused._dispatch.reference import array_types, axes_in
 from jaxfused._dispatch.sharding import on_one_device
+from jaxfused._kernels.call import Types
 
 
-def over_auto_mesh(ctx: Any, values: Sequence[Any], request: Request) -> Sequence[Any]:
-    arrays, devices = array_types(request, ctx.avals_in), hook.device_count(ctx)
-    request, x64 = dataclasses.replace(request, card=compat.target_card(ctx)), jax.enable_x64.value
+def over_auto_mesh(
+    ctx: compat.Context, values: Sequence[ir.Value], request: Request
+) -> Sequence[ir.Value]:
+    """Lower a call as an operation that XLA replaces, once it has chosen the shardings."""
+    arrays = array_types(request, compat.shaped(ctx.avals_in))
+    devices = hook.device_count(ctx)
+    # The callback runs later, when neither the card nor this setting can be looked up.
+    request = dataclasses.replace(request, card=compat.target_card(ctx))
+    x64 = jax.enable_x64.value
     facts = request, arrays, devices, x64, ctx.module_context.platforms, _installation()
     key = hook.KEY_PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def partition(
-        _: Any, shardings: Sequence[Any], results: Any, log: Any = None
-    ) -> tuple[Any, ...]:
-        mesh, given = _decode(shardings, devices)
-        named = {n: axes_in(s or (), arrays[n].ndim) for n, s in request.named(given).items()}
-        specs = request.op.specs(arrays, named, mesh)
+        unused_mesh: object,
+        shardings: Sequence[HloSharding],
+        unused_results: object,
+        log: Log | None = None,
+    ) -> hook.Partitioned:
+        mesh, decoded = _decode(shardings, devices)
+        given = {
+            name: axes_in(spec or PartitionSpec(), arrays[name].ndim)
+            for name, spec in request.named(decoded).items()
+        }
+        specs = request.op.specs(arrays, given, mesh)
         logged = dataclasses.replace(request, log=log)
-        local, in_specs, out_specs = on_one_device(logged, named, specs, mesh)
+        local, in_specs, out_specs = on_one_device(logged, given, specs, mesh)
         local = hook.without_locations(jax.enable_x64(x64)(local))
-        return mesh, local, *jax.tree.map(lambda s: NamedSharding(mesh, s), (out_specs, in_specs))
+        results = [NamedSharding(mesh, spec) for spec in out_specs]
+        operands = tuple(NamedSharding(mesh, spec) for spec in in_specs)
+        return mesh, local, results, operands
 
+    return hook.call_back(ctx, values, partition, _sharding_rule(request, arrays), key)
+
+
+def _sharding_rule(request: Request, arrays: Types) -> str:
+    """Write the op's axes in Shardy's notation, such as "axis2 axis1, own0 own1 -> axis2 axis1"."""
     unique = (f"own{number}" for number in itertools.count())
-    factors = [
-        " ".join(factor or next(unique) for factor in names)
-        for names in request.op.factors(arrays).values()
+    terms = [
+        " ".join(factor or next(unique) for factor in factors)
+        for factors in request.op.factors(arrays).values()
     ]
-    rule = f"{', '.join(factors[: len(values)])} -> {', '.join(factors[len(values) :])}"
-    return hook.call_back(ctx, values, partition, rule, key)
+    count = len(request.operands)
+    return f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}"
 
 
 @functools.cache
-def _installation() -> list[Any]:
-    """The source itself stands for jaxfused, whose version stays the same in a checkout."""
+def _installation() -> list[str | None]:
+    """Identify the code that makes the kernels. A checkout keeps its version, so hash it too."""
     files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     versions = [
@@ -65,23 +86,28 @@ def _installation() -> list[Any]:
 
 
 def _factorisations(number: int) -> Iterator[tuple[int, ...]]:
-    """Its prime factors in every order."""
+    """Yield the prime factors of `number`, in every order."""
     if number == 1:
         yield ()
-    divisors = [d for d in range(2, number + 1) if number % d == 0]
-    for prime in (p for p in divisors if all(p % d for d in divisors if d < p)):
-        yield from ((prime, *rest) for rest in _factorisations(number // prime))
+    primes: list[int] = []
+    for divisor in range(2, number + 1):
+        if number % divisor == 0 and all(divisor % prime for prime in primes):
+            primes.append(divisor)
+            for rest in _factorisations(number // divisor):
+                yield (divisor, *rest)
 
 
-def _decode(shardings: Sequence[Any], devices: int) -> tuple[AbstractMesh, list[Any]]:
-    """A mesh on which XLA's `shardings` have specs. Every mesh is a grouping of prime axes."""
+def _decode(
+    shardings: Sequence[HloSharding], devices: int
+) -> tuple[AbstractMesh, list[PartitionSpec | None]]:
+    """Find a mesh on which XLA's `shardings` have specs, and return it with those.
 
-    def on(sizes: tuple[int, ...]) -> tuple[AbstractMesh, list[Any]]:
+    The user's mesh is not known here, but any mesh is a grouping of axes of prime sizes. If no
+    mesh suits all the shardings, the earlier operands count most.
+    """
+    candidates = []
+    for sizes in _factorisations(devices):
         names = tuple(f"{explain.UNNAMED}{number}" for number in range(len(sizes)))
         mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))
-        return mesh, [hook.spec_on(mesh, sharding) for sharding in shardings]
-
-    mesh, specs = max(
-        map(on, _factorisations(devices)), key=lambda o: [s is not None for s in o[1]]
-    )
-    return mesh, specs
+        candidates.append((mesh, [hook.spec_on(mesh, sharding) for sharding in shardings]))
+    return max(candidates, key=lambda candidate: [spec is not None for spec in candidate[1]])

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxfused._dispatch.op import Apply, Op, Request
@@ -26,7 +26,7 @@ def bind(request: Request, arrays: Sequence[jax.Array]) -> Arrays:
 
 
 def applying(request: Request) -> Apply:
-    """Applies other ops in the way that `request` asks for."""
+    """Return a function that applies other ops with the settings of `request`."""
 
     def apply(op: Op, **operands: jax.Array) -> Arrays:
         other = dataclasses.replace(request, op=op, operands=tuple(operands))
@@ -39,8 +39,8 @@ _compiled = jax.jit(bind_flat, static_argnames="request")
 
 
 def evaluate(*arrays: jax.Array, request: Request) -> list[jax.Array]:
-    # The back end is chosen by lowering, so there has to be one. JAX's checks for NaN would come
-    # back here to look for its source.
+    """Run an eager call, compiled even under `disable_jit` since lowering picks the kernel."""
+    # JAX's own checks would call this function again to find a NaN's source, so we check below.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _compiled(*arrays, request=request)
     for kind, is_invalid in (("nan", jnp.isnan), ("inf", jnp.isinf)):
@@ -49,14 +49,14 @@ def evaluate(*arrays: jax.Array, request: Request) -> list[jax.Array]:
     return results
 
 
-def abstract_eval(*avals: Any, request: Request) -> list[Any]:
+def abstract_eval(*avals: ShapedArray, request: Request) -> list[ShapedArray]:
     return result_avals(request, avals)
 
 
 def batch(
     arrays: Sequence[jax.Array], dims: Sequence[int | None], *, request: Request
 ) -> tuple[list[jax.Array], list[int]]:
-    """The mapped axis becomes more rows, and an unmapped operand broadcasts along it."""
+    """Turn the mapped axis into more rows, along which an unmapped operand broadcasts."""
     mapped = [name for name, dim in request.named(dims).items() if dim is not None]
     arrays = [
         lax.expand_dims(array, [0]) if dim is None else jnp.moveaxis(array, dim, 0)

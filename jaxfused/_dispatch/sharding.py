@@ -1,35 +1,49 @@
 """Under a mesh, each device applies the op to its own share of the arrays."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jaxfused._dispatch import explain
-from jaxfused._dispatch.op import Request, Specs
+from jaxfused._dispatch.hook import Flat
+from jaxfused._dispatch.op import MeshAxes, Request, Specs
 from jaxfused._dispatch.primitive import applying
 from jaxfused._dispatch.reference import explicit_specs, mesh_of, partition_spec
+from jaxfused._kernels.types import Mesh, MeshAxis
+
+
+def _collectives(request: Request, given: Specs, specs: Specs, mesh: Mesh) -> list[str]:
+    """Describe, for `explain`, what devices exchange to get from `given` to the results."""
+
+    def splitting(spec: Iterable[MeshAxes]) -> dict[MeshAxis, int]:
+        return {name: mesh.shape[name] for names in spec for name in names if mesh.shape[name] > 1}
+
+    in_use = splitting(names for spec in specs.values() for names in spec)
+    collectives = []
+    for name, spec in specs.items():
+        if name in request.operands:
+            kept = splitting(spec)
+            axes = {axis: size for axis, size in splitting(given[name]).items() if axis not in kept}
+            action = f"gathers {name}"
+        else:
+            summed = request.op.summed_over(name, specs, mesh)
+            axes = {axis: size for axis, size in in_use.items() if axis in summed}
+            action = f"adds an all-reduce of {name}"
+        if axes:
+            collectives.append(f"{action} {explain.over(axes)}")
+    return collectives
 
 
 def on_one_device(
-    request: Request, given: Specs, specs: Specs, mesh: Any
-) -> tuple[Callable[..., list[jax.Array]], tuple[Any, ...], list[Any]]:
-    """What a device runs when `specs` split the arrays, and the specs of what goes in and out."""
-    op, results = request.op, [name for name in specs if name not in request.operands]
-
-    def used(spec: Iterable[Sequence[Any]]) -> dict[Any, int]:
-        return {name: mesh.shape[name] for names in spec for name in names if mesh.shape[name] > 1}
-
-    collectives, everywhere = [], used(names for spec in specs.values() for names in spec)
-    for name in request.operands:
-        if lost := {a: n for a, n in used(given[name]).items() if a not in used(specs[name])}:
-            collectives.append(f"gathers {name} {explain.over(lost)}")
-    for name in results:
-        axes = op.summed_over(name, specs, mesh)
-        if summed := {a: n for a, n in everywhere.items() if a in axes}:
-            collectives.append(f"adds an all-reduce of {name} {explain.over(summed)}")
-    apply = applying(dataclasses.replace(request, collectives=(*request.collectives, *collectives)))
+    request: Request, given: Specs, specs: Specs, mesh: Mesh
+) -> tuple[Flat, tuple[PartitionSpec, ...], list[PartitionSpec]]:
+    """Return what a device runs when `specs` split the arrays, and its in_specs and out_specs."""
+    op = request.op
+    results = [name for name in specs if name not in request.operands]
+    collectives = (*request.collectives, *_collectives(request, given, specs, mesh))
+    apply = applying(dataclasses.replace(request, collectives=collectives))
 
     def local(*arrays: jax.Array) -> list[jax.Array]:
         named = op.on_device(apply, specs, mesh, request.named(arrays))
@@ -40,6 +54,7 @@ def on_one_device(
 
 
 def over_explicit_mesh(*arrays: jax.Array, request: Request) -> list[jax.Array]:
+    """Run a call as a `shard_map` over all the axes that are not yet manual."""
     avals = [jax.typeof(array) for array in arrays]
     mesh = mesh_of(avals)
     local, in_specs, out_specs = on_one_device(request, *explicit_specs(request, avals), mesh)

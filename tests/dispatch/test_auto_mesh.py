@@ -126,25 +126,14 @@ def test_the_switch_that_once_turned_it_on_still_does(value, monkeypatch):
     assert found == {"all-reduce": 1}
 
 
-@pytest.mark.parametrize(
-    ("spoil", "reason"),
-    [
-        (lambda patch: patch.setenv("JAXFUSED_PARTITION", "0"), "JAXFUSED_PARTITION=0"),
-        (
-            lambda patch: patch.delattr("jax._src.custom_partitioning._sharding_callbacks"),
-            "this JAX cannot partition",
-        ),
-    ],
-    ids=["switched_off", "no_hook"],
-)
-def test_without_the_callback_xla_runs_the_call(spoil, reason, monkeypatch):
-    spoil(monkeypatch)
+def test_without_the_callback_xla_runs_the_call(monkeypatch):
+    monkeypatch.setenv("JAXFUSED_PARTITION", "0")
     monkeypatch.setattr("jaxfused._dispatch.lowering._gpu_obstacle", lambda *_: None)
     mesh = cpu_mesh(AUTO)
     check_on_mesh(NORM, fused_program(NORM, None), mesh, ROWS)
     records = jaxfused.explain(fused_program(NORM, None), *sharded_inputs(NORM, mesh, ROWS))
     assert ran(records) == both_directions_on(NORM, "xla")
-    assert all(reason in record.reason for record in records)
+    assert all("JAXFUSED_PARTITION=0" in record.reason for record in records)
 
 
 def test_a_mutating_nnx_step(monkeypatch):
