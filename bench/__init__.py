@@ -1,1 +1,1 @@
-"""Benchmarks of single ops (`python -m bench`) and whole models (`python -m bench.models`)."""
+"""The benchmark of row ops, loss heads, expert layers and models: `python -m bench --help`."""

@@ -1,84 +1,67 @@
-"""What a benchmark case is: one call of an op, with its operands and its targets.
+"""What the benchmark times: an `Op` has `Case`s, and a `Job` is one provider's run of a case.
 
 Nothing here imports a framework, because JAX's and PyTorch's processes both read it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from bench.ops.record import Op
-
 Shape = tuple[int, ...]
+Suite = Literal["rows", "heads", "experts", "models"]
 
 ITEM_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "uint32": 4}
-
-# Five times an H100's L2 cache, so that every pass goes to memory.
+# This is five times an H100's L2 cache, so that every pass goes to memory.
 GPU_BYTES = 2**28
-
-# The flags of the main cases, on which every provider runs.
-MAIN: dict[str, Any] = dict(peers=True, triton=True)
+CPU_ELEMENTS = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A random array. Floats are normal, masks are 80% true, integers `mean` + [0, `high`)."""
+    """A random array. Floats are normal, masks are 80% true, integers `mean` + [0, `high`).
+
+    Attributes:
+        in_place: Whether the op writes to it, so that JAX must pass it as a reference.
+        given: Returns its values, if they are not random.
+    """
 
     shape: Shape
-    dtype: str
+    dtype: str = "bfloat16"
     differentiated: bool = False
     mean: float = 0.0
     deviation: float = 1.0
     high: int = 0
+    in_place: bool = False
+    given: Callable[[], np.ndarray] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
-
-    @property
-    def is_float(self) -> bool:
-        return "float" in self.dtype
-
-    def on_host(self, seed: int) -> np.ndarray:
-        """Values for this operand. Floats are float32, and still to be rounded to `dtype`."""
-        rng = np.random.default_rng(seed)
-        if "int" in self.dtype:
-            return int(self.mean) + rng.integers(self.high, size=self.shape, dtype=self.dtype)
-        if self.dtype == "bool":
-            mask = rng.random(self.shape, np.float32) < 0.8
-            mask[..., 0] = True  # The peers give NaN for a row with nothing visible.
-            return mask
-        noise = rng.standard_normal(self.shape, np.float32)
-        return np.asarray(self.mean + self.deviation * noise, np.float32)
+        return self.size * ITEM_BYTES[self.dtype]
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """`measure` reaches `value` in `direction`. A speedup is over the provider `against`."""
+    """A bound on one figure of `provider`'s result.
+
+    Attributes:
+        measure: A key of `bench.targets.MEASURES`.
+        against: What a ratio compares with: a provider, "best peer", or another case's name.
+    """
 
     direction: str
-    measure: Literal["ceiling", "speedup", "launches", "temporary", "compile"]
+    measure: str
     value: float
-    against: str = "xla"
-
-
-def ceiling(forward: float, train: float) -> tuple[Target, ...]:
-    return Target("forward", "ceiling", forward), Target("train", "ceiling", train)
-
-
-def speedup(forward: float, train: float, against: str = "xla") -> tuple[Target, ...]:
-    return Target("forward", "speedup", forward, against), Target(
-        "train", "speedup", train, against
-    )
-
-
-TIES_XLA = speedup(1 / 1.03, 1 / 1.03)
-NEVER_SLOWER = speedup(1, 1)
-BEATS_PEERS = speedup(1, 1, "best peer")
+    against: str = ""
+    provider: str = "jaxfused"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,22 +70,39 @@ class Case:
 
     Attributes:
         options: The op's static keywords.
-        extras: Its optional array keywords. A size of -1 is the main operand's on that axis.
-        peers: Whether the other libraries that have the op run it too.
-        triton: Whether the `triton` back end runs it too.
+        extras: Its optional array keywords. A size of -1 is that of `shape` on the same axis.
+        sizes: Sizes that the operands need, beyond `shape`.
+        providers: Who runs it. A row op's list follows from `peers` and `triton`.
+        peers: Whether the other libraries that have the row op run it too.
+        triton: Whether the `triton` back end runs the row op too.
+        reference: The provider whose results the others' are checked against.
+        skipped: The reason for which a provider cannot run it, by provider.
+        untuned: The providers for which XLA does not tune its products.
+        only: Its one direction, if it does not have all of the op's.
         cold: Whether it is compiled first and by itself, to time the compiler.
+        in_turns: Whether it takes milliseconds. The card then throttles, so the providers take
+            turns by the wall clock. Otherwise a profiler times their kernels.
+        copies: How many copies of the inputs the calls rotate through, to defeat the cache.
     """
 
-    op: "Op"
+    op: Op
     shape: Shape
     dtype: str = "bfloat16"
     label: str = ""
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, object] = dataclasses.field(default_factory=dict)
     extras: Mapping[str, Operand] = dataclasses.field(default_factory=dict)
     targets: tuple[Target, ...] = ()
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    providers: tuple[str, ...] = ()
     peers: bool = False
     triton: bool = False
+    reference: str = "xla"
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    untuned: tuple[str, ...] = ()
+    only: str | None = None
     cold: bool = False
+    in_turns: bool = False
+    copies: int = 1
 
     @property
     def name(self) -> str:
@@ -116,7 +116,9 @@ class Case:
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return self.op.directions
+        if self.only:
+            return (self.only,)
+        return ("forward", "train") if self.op.cotangents else ("forward",)
 
     @property
     def memory_bound(self) -> bool:
@@ -132,28 +134,97 @@ class Case:
             operands[name] = dataclasses.replace(extra, shape=tuple(shape))
         return operands
 
-    @property
-    def cotangents(self) -> tuple[Operand, ...]:
-        return self.op.cotangents(self) if self.op.cotangents else ()
-
     def floor_bytes(self, direction: str) -> float:
-        """The fewest bytes that any implementation moves. Vectors of one row are left out."""
-        forward, backward = self.op.floor_bytes(self)
+        """The fewest bytes that any implementation moves, or 0 where arithmetic is the bound."""
+        forward, backward = self.op.floor_bytes(self) if self.op.floor_bytes else (0, 0)
         return forward if direction == "forward" else forward + backward
 
-    def shrunk(self, elements: int) -> "Case":
-        """The same rows, but fewer of them, down to about `elements` in all."""
-        shape = list(self.shape)
-        for axis in range(len(shape)):
-            if axis != self.axis % len(shape):
-                shape[axis] = min(shape[axis], max(1, shape[axis] * elements // math.prod(shape)))
-        return dataclasses.replace(self, shape=tuple(shape))
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One thing to compile, check and time."""
+
+    case: Case
+    provider: str
+    direction: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.case.name, self.provider, self.direction
+
+    @property
+    def cotangents(self) -> tuple[Operand, ...]:
+        return self.case.op.cotangents(self.case) if self.direction == "train" else ()
 
 
-def rows_of(width: int, item_bytes: int = 2) -> Shape:
-    return GPU_BYTES // item_bytes // width, width
+def directly(function: Callable[..., object], x: object, **keywords: object) -> object:
+    return function(x, **keywords)
 
 
-def middle_axes(op: "Op") -> Iterator[Case]:
-    for shape in ((64, 512, 4096), (32, 64, 256, 256)):
-        yield Case(op, shape, label="axis 1", options=dict(axis=1), targets=ceiling(0.85, 0.85))
+def only_x(case: Case) -> dict[str, Operand]:
+    return {"x": Operand(case.shape, case.dtype, differentiated=True)}
+
+
+def like_x(case: Case) -> tuple[Operand, ...]:
+    return (Operand(case.shape, case.dtype),)
+
+
+def fewer_rows(case: Case, elements: int = CPU_ELEMENTS) -> Case:
+    """The case with rows of the same length, and about `elements` entries in all."""
+    shape = list(case.shape)
+    for axis in range(len(shape)):
+        if axis != case.axis % len(shape):
+            shape[axis] = min(shape[axis], max(1, shape[axis] * elements // math.prod(shape)))
+    return dataclasses.replace(case, shape=tuple(shape))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """All that the benchmark knows of one op. It is pickled for the workers, so it has no lambda.
+
+    Attributes:
+        name: The first word of its cases' names.
+        expressions: By provider, a function of the operands and options, all by keyword. `xla` is
+            plain JAX, and `torch` also serves `torch.compile`. PyTorch's return tuples.
+        cases: Its cases on a GPU, given this record.
+        note: What a reader of its table must know, such as the passes that its floor counts.
+        floor_bytes: The fewest bytes that any implementation moves, forward and backward.
+        function: jaxfused's name for it if that is not `name`, or a function that calls jaxfused.
+        call: Applies a JAX provider's function to the operands and options.
+        operands: A case's array arguments by keyword, the main one first as `x`.
+        cotangents: One for each float output; those come before any integer output. A scalar
+            loss has none, and an op without a backward pass has no such function.
+        stand_ins: By provider, the job that it runs, unchecked, in place of a case and direction.
+        layouts: By PyTorch provider, a function that stores the operands as it needs them.
+        shrink: Makes a case small enough for a CPU.
+        tolerance: The error allowed in a row, if not that of the dtype.
+        tied_rows: The share of rows that may differ from the reference's, because of near ties.
+        complete: Adds to the reference's outputs those that only jaxfused returns.
+        implausible: For a random op, in place of a comparison: why its outputs cannot come from
+            its operands and options, if so. It gets NumPy arrays.
+        selects: Whether it ranks or sorts, so that its yardstick is XLA and not the memory.
+        chart: The label of each case that the chart shows, by the case's name.
+    """
+
+    name: str
+    expressions: Mapping[str, Callable[..., object]]
+    cases: Callable[[Op], Iterable[Case]] | None = None
+    note: str = ""
+    suite: Suite = "rows"
+    floor_bytes: Callable[[Case], tuple[float, float]] | None = None
+    function: str | Callable[..., object] | None = None
+    call: Callable[..., object] = directly
+    operands: Callable[[Case], dict[str, Operand]] = only_x
+    cotangents: Callable[[Case], tuple[Operand, ...]] | None = like_x
+    stand_ins: Mapping[str, Callable[[Case, str], Job]] = dataclasses.field(default_factory=dict)
+    layouts: Mapping[str, Callable[..., dict]] = dataclasses.field(default_factory=dict)
+    shrink: Callable[[Case], Case] = fewer_rows
+    tolerance: float | None = None
+    tied_rows: float = 0.0
+    complete: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]] = tuple
+    implausible: Callable[..., str | None] | None = None
+    selects: bool = False
+    chart: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.name

@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.case import Case
-from bench.ops import OPS
-from bench.results import Run
+from bench.cases import OPS
+from bench.results import Results
 
 TITLES = {"forward": "Forward", "train": "Forward + backward"}
 OURS, PEER, INK = "#1f6fd0", "#b4bac2", "#30343a"
@@ -15,12 +15,12 @@ BAR = 0.38
 BACKDROP = {"facecolor": "white", "linewidth": 0, "pad": 0}
 
 
-def _panel(axes: Axes, run: Run, rows: dict[str, Case], direction: str) -> None:
+def _panel(axes: Axes, results: Results, rows: dict[str, Case], direction: str) -> None:
     for row, case in enumerate(rows.values()):
-        baseline = run.value(case, direction, "xla")
-        peer = run.best_peer(case, direction)
+        baseline = results.value(case, direction, "xla")
+        peer = results.best_peer(case, direction)
         for provider, offset, colour in (("jaxfused", -BAR / 2, OURS), (peer, BAR / 2, PEER)):
-            time = provider and run.value(case, direction, provider)
+            time = provider and results.value(case, direction, provider)
             if baseline and time:
                 ours = provider == "jaxfused"
                 legend = "jaxfused" if ours else "fastest other library"
@@ -39,9 +39,9 @@ def _panel(axes: Axes, run: Run, rows: dict[str, Case], direction: str) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
 
 
-def _panels(run: Run, cases: list[Case]) -> list[dict[str, Case]]:
+def _panels(results: Results, cases: list[Case]) -> list[dict[str, Case]]:
     """Cases by label. Ops that select have their own panel: their gains would flatten the rest."""
-    by_name = {case.name: case for case in cases if run.value(case, "forward", "xla")}
+    by_name = {case.name: case for case in cases if results.value(case, "forward", "xla")}
     panels = (
         {
             label: by_name[name]
@@ -54,9 +54,9 @@ def _panels(run: Run, cases: list[Case]) -> list[dict[str, Case]]:
     return [panel for panel in panels if panel]
 
 
-def draw(run: Run, cases: list[Case], path: Path) -> None:
-    """Draws nothing if the run has none of the chart's cases."""
-    panels = _panels(run, cases)
+def draw(results: Results, cases: list[Case], path: Path) -> None:
+    """Draws nothing if the results have none of the chart's cases."""
+    panels = _panels(results, cases)
     if not panels:
         return
     heights = [len(panel) for panel in panels]
@@ -66,18 +66,18 @@ def draw(run: Run, cases: list[Case], path: Path) -> None:
     )
     for rows, pair in zip(panels, grid, strict=True):
         for direction, axes in zip(TITLES, pair, strict=True):
-            _panel(axes, run, rows, direction)
+            _panel(axes, results, rows, direction)
     for title, axes in zip(TITLES.values(), grid[0], strict=True):
         axes.set_title(title, fontsize=11, color=INK, loc="left")
     handles, labels = grid[0, 0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
-    title = f"Speed over plain JAX on {run.environment['card']} (longer is faster)"
+    title = f"Speed over plain JAX on {results.runs[0].card} (longer is faster)"
     figure.suptitle(title, color=INK, weight="bold")
     figure.savefig(path, dpi=150)
 
 
-def draw_shares(run: Run, cases: list[Case], path: Path) -> None:
+def draw_shares(results: Results, cases: list[Case], path: Path) -> None:
     """Every case that the memory bounds, by the length of its rows."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     for direction, axes in zip(TITLES, figure.subplots(1, 2, sharey=True), strict=True):
@@ -88,7 +88,8 @@ def draw_shares(run: Run, cases: list[Case], path: Path) -> None:
             points = [
                 (case.shape[case.axis], share)
                 for case in cases
-                if case.memory_bound and (share := run.value(case, direction, provider, "share"))
+                if case.memory_bound
+                and (share := results.value(case, direction, provider, "share"))
             ]
             if not points:
                 return
@@ -102,6 +103,6 @@ def draw_shares(run: Run, cases: list[Case], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
-    title = f"Share of the memory ceiling on {run.environment['card']}, a dot for each case"
+    title = f"Share of the memory ceiling on {results.runs[0].card}, a dot for each case"
     figure.suptitle(title, color=INK, weight="bold")
     figure.savefig(path, dpi=150)

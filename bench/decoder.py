@@ -1,10 +1,8 @@
 """bfloat16 decoders in Flax linen, built with or without jaxfused on the same parameters."""
 
-import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -14,48 +12,10 @@ import optax
 import jaxfused
 import jaxfused.linen
 from bench import plain_experts
+from bench.configs import Config, RotaryConfig
 from bench.ops.rms_norm_rope import rms_norm_rope
 
 DTYPE = jnp.bfloat16
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    layers: int
-    width: int
-    heads: int
-    vocabulary: int
-    length: int
-    # Linen's attention reads a mask array. The other two are told that they are causal.
-    attention: Literal["linen", "nnx", "cudnn"] = "linen"
-
-
-@dataclasses.dataclass(frozen=True)
-class RotaryConfig:
-    layers: int
-    width: int
-    heads: int
-    key_heads: int
-    head_width: int
-    hidden: int
-    vocabulary: int
-    length: int
-    # "scan" is checkpointed too.
-    layers_as: Literal["loop", "checkpointed loop", "scan"] = "loop"
-    # With experts, each has `hidden` features, and the output layer is not tied.
-    experts: int = 0
-    k: int = 0
-    # Whose `ragged_dot` the experts use without jaxfused: a key of `plain_experts.RAGGED_DOTS`.
-    ragged_dot: str = "xla"
-
-
-def why_no_nnx() -> str | None:
-    """A release of Flax may have an NNX that does not import on the newest JAX."""
-    try:
-        importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError) as error:
-        return f"flax.nnx does not import on JAX {jax.__version__}: {error}"
-    return None
 
 
 def fused_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
@@ -247,7 +207,7 @@ def logits(x: jax.Array, head: jax.Array) -> jax.Array:
     return x @ head.astype(DTYPE).T
 
 
-def loss(model: nn.Module, params: Any, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+def loss(model: nn.Module, params: dict, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     """The mean cross-entropy, which both variants compute in float32."""
     x, head = model.apply({"params": params}, tokens, jnp.arange(tokens.shape[-1]))
     if model.fused:

@@ -4,7 +4,7 @@ import math
 
 from bench import tables
 from bench.ops.split_cross_entropy import PARTS, SPLIT_CROSS_ENTROPY, VOCABULARIES, part
-from bench.results import Run
+from bench.results import Results
 
 TOKENS = 65536
 # Cards, and how many of them share a row. The groups that this leaves share out the tokens.
@@ -51,9 +51,11 @@ def all_reduce_us(nbytes: int, cards: int) -> float:
     return START_US + 2 * hops + 2 * (cards - 1) / cards * nbytes / bytes_per_us
 
 
-def _row(run: Run, vocabulary: int, cards: int, parts: int) -> list[str] | None:
+def _row(results: Results, vocabulary: int, cards: int, parts: int) -> list[str] | None:
     case = part(SPLIT_CROSS_ENTROPY, vocabulary, min(parts, max(PARTS)))
-    measured = [[run.value(case, d, name) for d in case.directions] for name in ("jaxfused", "xla")]
+    measured = [
+        [results.value(case, d, name) for d in case.directions] for name in ("jaxfused", "xla")
+    ]
     if not all(map(all, measured)):
         return None
     rows = TOKENS * parts // cards
@@ -70,8 +72,8 @@ def _row(run: Run, vocabulary: int, cards: int, parts: int) -> list[str] | None:
     ]
 
 
-def table(run: Run) -> tables.Table:
+def table(results: Results) -> tables.Table:
     header = ["Classes", "Cards", "Parts of a row", "All-reduces"]
     header += ["jaxfused, estimated", "Plain JAX, estimated", "Over plain JAX"]
-    rows = (_row(run, vocabulary, *layout) for vocabulary in VOCABULARIES for layout in LAYOUTS)
+    rows = (_row(results, vocabulary, *layout) for vocabulary in VOCABULARIES for layout in LAYOUTS)
     return [header, *filter(None, rows)]

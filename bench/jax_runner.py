@@ -1,227 +1,237 @@
-"""Compile, check and time the JAX providers, inside a worker process."""
+"""The `bench.workers.Runner` of the JAX providers."""
 
-import contextlib
 import dataclasses
+import datetime
 import functools
-import math
+import importlib.metadata
+import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxfused
-from bench import checking, jax_expressions, timing
-from bench.case import Case, Operand, Shape
-from bench.providers import Job, Result, failure
+from bench import checking, noise, providers, timing
+from bench.case import CPU_ELEMENTS, GPU_BYTES, Job, Operand
+from bench.results import Result, Run
 
-COMPILE_THREADS = 3
-# When no compile ends for this long, those left are given up.
-COMPILE_PATIENCE_SECONDS = 40
-# Smaller arrays come from the host, which needs no compile.
-DEVICE_ELEMENTS = 2**22
+PACKAGES = (
+    *("jax", "jaxlib", "flax", "triton", "jax-triton", "tokamax", "torch", "liger-kernel"),
+    *("cut-cross-entropy", "flashinfer-python", "sonic-moe"),
+)
+COMPILE_THREADS = 6
 # CUDA graphs may reorder launches between iterations, which the profiler refuses.
-COMPILER_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+# These options leave the choice of a product's kernel to cuBLAS, which makes it at once and
+# without memory, and which a busy card cannot mislead.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+Arrays = tuple[jax.Array, ...]
+Program = futures.Future[jax.stages.Compiled]
 
 
-def ceiling(nbytes: int) -> float:
-    """The bytes a second that a float32 negation moves, reads and writes together."""
-    x = _noise((nbytes // 4,), "float32").compile()(0)
-    negate = jax.jit(jnp.negative).lower(x).compile()
-    # The first runs also wake the card from idle.
-    return 2e6 * nbytes / min(timing.microseconds(negate, x, iterations=15) for _ in range(3))
+def function_of(job: Job) -> Callable[[dict[str, jax.Array], Arrays], Arrays]:
+    """A function from the operands and cotangents to the outputs, and then any gradients."""
+    case, op = job.case, job.case.op
+    if job.provider in op.expressions:
+        expression = op.expressions[job.provider]
+    else:
+        ours = op.function if callable(op.function) else getattr(jaxfused, op.function or op.name)
+        implementation = None if job.provider == "jaxfused" else job.provider
+        expression = functools.partial(ours, implementation=implementation)
+    names = [name for name, operand in case.operands.items() if operand.differentiated]
+
+    def forward(operands: dict[str, jax.Array], cotangents: Arrays = ()) -> Arrays:
+        return tuple(jax.tree.leaves(op.call(expression, **operands, **case.options)))
+
+    def train(operands: dict[str, jax.Array], cotangents: Arrays) -> Arrays:
+        cotangents = cotangents or (jnp.ones(()),)
+
+        def differentiable(*values: jax.Array) -> tuple[Arrays, Arrays]:
+            outputs = forward(operands | dict(zip(names, values, strict=True)))
+            return outputs[: len(cotangents)], outputs[len(cotangents) :]
+
+        primals = (operands[name] for name in names)
+        floats, pull_back, integers = jax.vjp(differentiable, *primals, has_aux=True)
+        if op.suite == "rows":
+            # In a model the rest of the network runs here, so the two directions cannot fuse.
+            floats, cotangents = jax.lax.optimization_barrier((floats, cotangents))
+        arrived = tuple(x.astype(y.dtype) for x, y in zip(cotangents, floats, strict=True))
+        return (*floats, *integers, *pull_back(arrived))
+
+    return train if job.direction == "train" else forward
 
 
-def _spec(operand: Operand) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(operand.shape, jnp.dtype(operand.dtype))
+def arguments_of(
+    job: Job, make: Callable[[Operand, int], object]
+) -> tuple[dict[str, object], tuple[object, ...]]:
+    """The operands and cotangents. The seed of each is its position, in PyTorch too."""
+    operands = {name: make(x, seed) for seed, (name, x) in enumerate(job.case.operands.items())}
+    return operands, tuple(make(x, seed) for seed, x in enumerate(job.cotangents, len(operands)))
 
 
-def _arguments(job: Job) -> tuple[Any, ...]:
-    operands = job.case.operands
-    return (operands, job.case.cotangents) if job.direction == "train" else (operands,)
+def _spec(operand: Operand, seed: int) -> jax.ShapeDtypeStruct:
+    spec = jax.ShapeDtypeStruct(operand.shape, jnp.dtype(operand.dtype))
+    if operand.in_place:
+        return spec.update(
+            sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]), is_ref=True
+        )
+    return spec
 
 
-def _program(job: Job) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    build = jax_expressions.train if job.direction == "train" else jax_expressions.forward
-    return build(job.case, job.provider), jax.tree.map(_spec, _arguments(job))
+def _draw(operand: Operand, table: jax.Array, seed: jax.Array | int) -> jax.Array:
+    flat = noise.values(operand, jnp.arange(operand.size, dtype=jnp.int32), seed, table)
+    return flat.astype(operand.dtype).reshape(operand.shape)
 
 
-def _lower(job: Job) -> jax.stages.Lowered:
-    function, specs = _program(job)
-    return jax.jit(function).lower(*specs)
+def _digest(array: jax.Array, table: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = array.astype(jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        return checking.digest(array, lambda probe: _draw(probe, table, 0))
 
 
-def _noise(shape: Shape, dtype: str, deviation: float = 1.0) -> jax.stages.Lowered:
-    def draw(seed: jax.Array) -> jax.Array:
-        # Drawn in half precision, there would be only a few hundred distinct values.
-        noise = jax.random.normal(jax.random.key(seed), shape, jnp.float32)
-        return (deviation * noise).astype(dtype)
-
-    return jax.jit(draw).lower(0)
-
-
-def _comparison(shape: Shape, dtype: Any, axis: int, tolerance: float) -> jax.stages.Lowered:
-    def compare(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-        actual, expected = (array.astype(jnp.float32) for array in arrays)
-        return checking.compare(actual, expected, axis, tolerance)
-
-    spec = jax.ShapeDtypeStruct(shape, dtype)
-    return jax.jit(compare).lower(spec, spec)
-
-
-def _reference(job: Job) -> Job:
-    return dataclasses.replace(job, provider="xla")
+def _checked(job: Job, outputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    if job.case.op.suite == "models":
+        return [x for x in outputs if x.size <= checking.LARGEST_CHECKED_IN_A_MODEL]
+    return outputs
 
 
 class Runner:
     """Traces on this thread, since tracing holds the GIL, and compiles on others."""
 
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
-        self.jobs = jobs
         self.pool = futures.ThreadPoolExecutor(COMPILE_THREADS)
-        self.programs: dict[tuple[str, ...], futures.Future[jax.stages.Compiled]] = {}
-        self.helpers: dict[tuple[Any, ...], futures.Future[jax.stages.Compiled]] = {}
-        self.settled: dict[tuple[str, ...], Result] = {}
-        self.compile_seconds: dict[tuple[str, ...], float] = {}
-        self.implementations: dict[tuple[str, ...], str] = {}
-        self.wall_clock: dict[tuple[str, ...], float] = {}
-        # This also starts the compiler and the profiler, which is no op's cost.
-        self.probe = _noise((1024,), "float32").compile()
-        timing.microseconds(self.probe, 0)
+        self.table = jax.device_put(noise.normals())
+        self.jobs: Sequence[Job] = ()
+        self.programs: dict[tuple[str, ...], Program] = {}
+        self.helpers: dict[object, Program] = {}
+        self.outputs: dict[tuple[str, ...], Sequence[jax.ShapeDtypeStruct]] = {}
+        self.known: dict[tuple[str, ...], Result] = {}
+        self.inputs: dict[tuple[Operand, int, int], jax.Array] = {}
+        self.calls: dict[tuple[str, ...], timing.Rotating] = {}
 
-    def start(self) -> None:
-        """Compile the cold cases one after another, while no pool is busy."""
+    def survey(self) -> tuple[Run, list[str]]:
+        device = jax.devices()[0]
+        versions = {"python": platform.python_version()}
+        for name in PACKAGES:
+            for distribution in importlib.metadata.distributions(name=name):
+                versions.setdefault(name, distribution.version)
+        size = GPU_BYTES // 4 if device.platform == "gpu" else CPU_ELEMENTS
+        ceiling = timing.ceiling(self._input(Operand((size,), "float32"), 0))
+        date = datetime.date.today().isoformat()
+        run = Run(device.device_kind, device.platform, versions, timing.method(), date, ceiling)
+        return run, providers.installed()
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self._input(Operand((1024,), "float32"), 0).block_until_ready()
+        if not all(job.case.in_turns for job in jobs):
+            timing.method()
+
+    def compile_cold(self) -> None:
         for job in self.jobs:
             if job.case.cold and job.provider == "jaxfused":
-                with self._recording_failure(job):
-                    begin = time.perf_counter()
-                    futures.wait([self._submit(job)], COMPILE_PATIENCE_SECONDS)
-                    self.compile_seconds[job.key] = time.perf_counter() - begin
+                begin = time.perf_counter()
+                futures.wait([self._submit(job)], 40)
+                self.known[job.key]["compile_s"] = time.perf_counter() - begin
 
-    def prepare(self) -> Iterator[None]:
-        """Compile everything else, and yield once a job."""
+    def compile(self, seconds: float) -> None:
+        deadline = time.perf_counter() + seconds
         for job in self.jobs:
-            with self._recording_failure(job):
-                if self._repeats_default(job):
-                    self.settled[job.key] = {"status": "same"}
-                else:
-                    self._submit(job)
-                    self._submit(_reference(job))
-                if job.provider == "jaxfused":
-                    self._explain(job)
-            yield
-        pending = {*self.programs.values(), *self.helpers.values()}
-        while pending:
-            done, pending = futures.wait(pending, COMPILE_PATIENCE_SECONDS, futures.FIRST_COMPLETED)
-            if not done:
-                break
-        self.pool.shutdown(wait=False, cancel_futures=True)
+            if self._repeats_default(job):
+                continue
+            if job.key not in self.programs:
+                self._submit(job)
+            if job.key in self.outputs:
+                self._prepare_helpers(job)
+        pending = [*self.programs.values(), *self.helpers.values()]
+        futures.wait(pending, max(0, deadline - time.perf_counter()))
 
-    def measure(self, job: Job) -> Result:
-        if job.key in self.settled:
-            return self.settled[job.key]
+    def _submit(self, job: Job) -> Program:
+        options = {} if job.case.op.suite == "models" else NO_GRAPHS
+        if job.provider in ("reference", *job.case.untuned):
+            options = options | UNTUNED
+        self.known.setdefault(job.key, {})
         try:
-            return self._measure(job)
+            lowered = jax.jit(function_of(job)).lower(*arguments_of(job, _spec))
+            self.programs[job.key] = self.pool.submit(lowered.compile, options)
+            self.outputs[job.key] = lowered.out_info
         except Exception as error:
-            # A fault on the device spoils the process. Then this raises too, and ends the worker.
-            jax.block_until_ready(self.probe(0))
-            return failure(error)
-
-    @contextlib.contextmanager
-    def _recording_failure(self, job: Job) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.settled[job.key] = failure(error)
-
-    def _repeats_default(self, job: Job) -> bool:
-        default = dataclasses.replace(job, provider="jaxfused")
-        return job.provider == "pallas_triton" and self._explain(default) == "pallas_triton"
-
-    def _submit(self, job: Job) -> futures.Future[Any]:
-        if job.key not in self.programs:
-            lowered = _lower(job)
-            self.programs[job.key] = self.pool.submit(lowered.compile, COMPILER_OPTIONS)
-            if job.provider == "xla":
-                self._submit_helpers(job, lowered.out_info)
+            self.programs[job.key] = futures.Future()
+            self.programs[job.key].set_exception(error)
         return self.programs[job.key]
 
-    def _submit_helpers(self, job: Job, outputs: Any) -> None:
-        for operand in jax.tree.leaves(_arguments(job)):
-            if _drawn_on_device(operand):
+    def _prepare_helpers(self, job: Job) -> None:
+        for operand in (*job.case.operands.values(), *job.cotangents):
+            if not operand.given:
                 self._drawer(operand)
-        for output in outputs:
-            self._comparer(job.case, output)
+        for output in _checked(job, self.outputs[job.key]):
+            self._digester(output)
+        if job.provider == "jaxfused" and job.case.op.suite != "models":
+            records = jaxfused.explain(function_of(job), *arguments_of(job, _spec))
+            if job.case.op.suite == "experts":  # Every back end gets the default router.
+                records = [record for record in records if "routing" not in record.op]
+            names = dict.fromkeys(record.implementation for record in records)
+            self.known[job.key]["implementation"] = "+".join(names)
 
-    def _helper(self, lower: Callable[..., jax.stages.Lowered], *key: Any) -> futures.Future[Any]:
+    def _repeats_default(self, job: Job) -> bool:
+        default = self.known.get(dataclasses.replace(job, provider="jaxfused").key, {})
+        return job.provider in providers.BACK_ENDS and job.provider == default.get("implementation")
+
+    def _helper(self, key: object, function: Callable[..., jax.Array], *specs: object) -> Program:
         if key not in self.helpers:
-            # Their speed does not matter, so the time of tuning them is saved.
-            options = {"xla_gpu_autotune_level": 0}
-            self.helpers[key] = self.pool.submit(lower(*key).compile, options)
+            self.helpers[key] = self.pool.submit(jax.jit(function).lower(*specs).compile, UNTUNED)
         return self.helpers[key]
 
-    def _drawer(self, operand: Operand) -> futures.Future[Any]:
-        return self._helper(_noise, operand.shape, operand.dtype, operand.deviation)
+    def _drawer(self, operand: Operand) -> Program:
+        return self._helper(operand, functools.partial(_draw, operand), self.table, 0)
 
-    def _comparer(self, case: Case, output: Any) -> futures.Future[Any]:
-        tolerance = checking.tolerance(case, jnp.issubdtype(output.dtype, jnp.floating))
-        return self._helper(_comparison, output.shape, output.dtype, case.axis, tolerance)
+    def _digester(self, array: jax.Array) -> Program:
+        spec = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return self._helper(spec, _digest, spec, self.table)
 
-    def _explain(self, job: Job) -> str:
-        """What runs, forward and then backward where they differ."""
-        if job.key not in self.implementations:
-            function, specs = _program(job)
-            names = (record.implementation for record in jaxfused.explain(function, *specs))
-            self.implementations[job.key] = "+".join(dict.fromkeys(names))
-        return self.implementations[job.key]
+    def _input(self, operand: Operand, seed: int, copy: int = 0) -> jax.Array:
+        if operand.given:
+            return jax.device_put(operand.given())
+        if (operand, seed, copy) not in self.inputs:
+            array = self._drawer(operand).result()(self.table, seed)
+            if operand.in_place:
+                array = jax.new_ref(jax.device_put(array, jax.devices()[0]))
+            self.inputs[operand, seed, copy] = array
+        return self.inputs[operand, seed, copy]
 
-    def _draw(self, operand: Operand, seed: int) -> jax.Array:
-        if _drawn_on_device(operand):
-            return self._drawer(operand).result(0)(seed)
-        return _from_host(operand, seed)
-
-    def _measure(self, job: Job) -> Result:
-        program = self.programs[job.key].result(0)
-        operands, structure = jax.tree.flatten(_arguments(job))
-        arguments = structure.unflatten(self._draw(x, seed) for seed, x in enumerate(operands))
-        result = self._check(job, program(*arguments), arguments)
-        launches = self._launches(job, arguments)
-        result["us"] = sum(duration for _, duration in launches)
-        result["launches"] = len(launches)
-        result["temp_bytes"] = program.memory_analysis().temp_size_in_bytes
-        if job.key in self.compile_seconds:
-            result["compile_s"] = self.compile_seconds[job.key]
-        if job.key in self.implementations:
-            result["implementation"] = self.implementations[job.key]
-        return result
-
-    def _launches(self, job: Job, arguments: Any) -> list[tuple[str, float]]:
-        if jax.default_backend() == "gpu":
-            return timing.kernel_times(self.programs[job.key].result(0), *arguments)
-        if job.key not in self.wall_clock:
-            rivals = [key for key in self.programs if key[::2] == job.key[::2]]
-            programs = [self.programs[key].result(0) for key in rivals]
-            self.wall_clock |= zip(rivals, timing.in_turns(programs, *arguments), strict=True)
-        return [("wall clock", self.wall_clock[job.key])]
-
-    def _check(self, job: Job, actual: tuple[jax.Array, ...], arguments: Any) -> Result:
+    def load(self, job: Job) -> tuple[Result, list[np.ndarray]] | None:
+        if self._repeats_default(job):
+            return None
+        if providers.is_out_of_memory(self.programs[job.key].exception(0)):
+            self._submit(job)  # Other processes had the memory then.
+        program = self.programs[job.key].result()
+        copies = range(1 if job.provider == "reference" else job.case.copies)
+        inputs = [arguments_of(job, functools.partial(self._input, copy=i)) for i in copies]
+        self.calls[job.key] = timing.Rotating(program, inputs)
+        outputs = jax.block_until_ready(self.calls[job.key]())
+        result = self.known[job.key] | {"temp_bytes": program.memory_analysis().temp_size_in_bytes}
         if job.case.op.implausible:
-            return checking.of_draws(job.case, arguments[0], actual)
-        expected = self.programs[_reference(job).key].result(0)(*arguments)
-        if job.provider != "xla":
-            expected = job.case.op.complete(expected)
-        pairs = zip(actual, expected, strict=True)
-        comparisons = [self._comparer(job.case, b).result(0)(a, b) for a, b in pairs]
-        return checking.verdict(job.case, comparisons)
+            return result | checking.of_draws(job.case, inputs[0][0], outputs), []
+        checked = _checked(job, outputs)
+        return result, [np.asarray(self._digester(x).result()(x, self.table)) for x in checked]
 
+    def seconds(self, job: Job, calls: int) -> float:
+        return timing.burst_seconds(self.calls[job.key], calls) / calls
 
-def _drawn_on_device(operand: Operand) -> bool:
-    return operand.is_float and math.prod(operand.shape) >= DEVICE_ELEMENTS
+    def kernel_times(self, job: Job) -> list[tuple[str, float]]:
+        return timing.kernel_times(
+            self.calls[job.key], 1 if job.case.in_turns else timing.ITERATIONS
+        )
 
+    def unload(self) -> None:
+        self.inputs.clear()
+        self.calls.clear()
 
-@functools.lru_cache(maxsize=32)
-def _from_host(operand: Operand, seed: int) -> jax.Array:
-    return jax.device_put(operand.on_host(seed).astype(jnp.dtype(operand.dtype)))
+    def check_device(self) -> None:
+        jnp.negative(self.table).block_until_ready()

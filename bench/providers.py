@@ -1,82 +1,71 @@
-"""Who can run a case, and in which framework's process."""
+"""Who can run a case, and in which process."""
 
 import dataclasses
 import importlib.util
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection, Iterable
 
-from bench.case import Case
+from bench.case import Case, Job
 
-Result = dict[str, Any]
+# Some peers sum gradients in bfloat16, and Cut Cross-Entropy drops small probabilities.
+PEER_TOLERANCE = 2**-3
 
 
 @dataclasses.dataclass(frozen=True)
 class Provider:
-    runner: str
-    module: str
-    covers: Callable[[Case], bool]
+    """A library, a back end or a yardstick.
+
+    Attributes:
+        module: What must be installed for it.
+        process: Providers with the same word here share processes. All but "jax" run PyTorch.
+        tolerance: A peer's allowed error, where that is above the op's own. So is `tied_rows`.
+    """
+
+    module: str = "jax"
+    process: str = "jax"
+    tolerance: float = 0.0
+    tied_rows: float = 0.0
 
 
-def _as_peer(expression: str) -> Callable[[Case], bool]:
-    return lambda case: case.peers and expression in case.op.expressions
-
-
-# In the order of measuring, so that a peer's crash comes after the main results.
-PROVIDERS = {
-    "xla": Provider("jax", "jax", lambda case: True),
-    "jaxfused": Provider("jax", "jax", lambda case: True),
-    "argmax": Provider("jax", "jax", lambda case: "argmax" in (t.against for t in case.targets)),
-    # Skipped later wherever it turns out to be what `jaxfused` chose.
-    "pallas_triton": Provider("jax", "jax.experimental.pallas.triton", lambda case: True),
-    "triton": Provider("jax", "jax_triton", lambda case: case.triton),
-    "tokamax": Provider("jax", "tokamax", _as_peer("tokamax")),
-    "torch": Provider("torch", "torch", _as_peer("torch")),
-    "torch.compile": Provider("torch", "torch", _as_peer("torch")),
-    # Its kernels take no optional arrays.
-    "liger": Provider(
-        "torch", "liger_kernel", lambda case: _as_peer("liger")(case) and not case.extras
-    ),
-    "flashinfer": Provider("torch", "flashinfer", _as_peer("flashinfer")),
+BACK_ENDS = {
+    "triton": Provider("jax_triton"),
+    "pallas_triton": Provider("jax.experimental.pallas.triton"),
 }
-PEERS = ("tokamax", "torch", "torch.compile", "liger", "flashinfer")
+PEERS = {
+    "tokamax": Provider("tokamax", "jax", PEER_TOLERANCE),
+    "torch": Provider("torch", "torch", PEER_TOLERANCE),
+    "torch.compile": Provider("torch", "torch", PEER_TOLERANCE),
+    "liger": Provider("liger_kernel", "torch", PEER_TOLERANCE),
+    "flashinfer": Provider("flashinfer", "torch"),
+    "cce": Provider("cut_cross_entropy", "cce", PEER_TOLERANCE),
+    # Its router rounds the logits to bfloat16, which sends some tokens to another expert.
+    "sonicmoe": Provider("sonicmoe", "sonicmoe", 2 * PEER_TOLERANCE, tied_rows=0.2),
+}
+# This is the order of measuring, so that a peer's crash comes after the main results.
+PROVIDERS = {
+    "floor": Provider(),  # The op's products alone, through cuBLAS.
+    "jaxfused": Provider(),
+    "xla": Provider(),
+    "plainest": Provider(),  # jaxfused's expert layer of the same size, in the default layout.
+    "argmax": Provider(),  # A plain router that repeats `argmax` and does not sort.
+    **BACK_ENDS,
+    **PEERS,
+}
+ON_A_CPU = ("floor", "jaxfused", "xla", "plainest")
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One thing to compile, check and time."""
-
-    case: Case
-    provider: str
-    direction: str
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        return self.case.name, self.provider, self.direction
+def installed() -> list[str]:
+    return [name for name, each in PROVIDERS.items() if importlib.util.find_spec(each.module)]
 
 
-def available(platform: str) -> list[str]:
-    if platform != "gpu":
-        return ["xla", "jaxfused"]
-    return [name for name, entry in PROVIDERS.items() if installed(entry.module)]
-
-
-def installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ImportError:
-        return False
-
-
-def jobs_for(cases: list[Case], providers: list[str]) -> list[Job]:
+def jobs_for(cases: Iterable[Case], chosen: Collection[str]) -> list[Job]:
     return [
         Job(case, name, direction)
-        for name, provider in PROVIDERS.items()
         for case in cases
         for direction in case.directions
-        if name in providers and provider.covers(case)
+        for name in PROVIDERS
+        if name in chosen and name in case.providers
     ]
 
 
-def failure(error: BaseException | str) -> Result:
-    reason = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    return {"status": "failed", "reason": " ".join(reason.split())[:400]}
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return any(words in str(error).lower() for words in ("resource_exhausted", "out of memory"))

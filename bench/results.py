@@ -1,102 +1,103 @@
-"""The record of a run, and its JSON file."""
+"""The result format: a JSON file with the runs on one card, and what each of them measured."""
 
-import argparse
 import dataclasses
 import json
-import re
 from pathlib import Path
-from typing import Any
+from typing import Literal, Self, TypedDict
 
-from bench.case import Case
-from bench.providers import PEERS, Job, Result
+from bench.case import Case, Job
+from bench.providers import PEERS
 
 DIRECTORY = Path(__file__).parent / "results"
 
 
-def setup(described: dict[str, Any]) -> tuple[str, ...]:
-    """What must be the same for two times to belong in one run."""
-    return described["card"], f"JAX {described['versions']['jax']}", described.get("timer", "")
+class Result(TypedDict, total=False):
+    status: Literal["ok", "wrong", "failed", "skipped"]
+    reason: str
+    error: float  # The largest relative error of a row.
+    us: float
+    share: float  # Of the memory ceiling.
+    launches: int
+    temp_bytes: int
+    compile_s: float
+    implementation: str
+    run: int  # Its position in `Results.runs`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What one `python -m bench run` measured on. The ceiling is in bytes a second."""
+
+    card: str
+    platform: str
+    versions: dict[str, str]
+    timer: str
+    date: str
+    ceiling: float | None
+
+    def __str__(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        ceiling = f" The ceiling was {self.ceiling / 1e9:,.0f} GB/s." if self.ceiling else ""
+        return f"{self.card}, {self.date}, with {versions}. Timer: {self.timer}.{ceiling}"
 
 
 @dataclasses.dataclass
-class Run:
-    """Results by case name, then direction, then provider."""
+class Results:
+    """`cases` holds a `Result` by the case's name, then direction, then provider."""
 
-    environment: dict[str, Any]
-    ceiling_bytes_per_second: float
+    runs: list[Run] = dataclasses.field(default_factory=list)
     cases: dict[str, dict[str, dict[str, Result]]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def load(cls, path: Path) -> "Run":
-        return cls(**json.loads(path.read_text()))
-
-    @classmethod
-    def reopen(cls, path: Path, described: dict[str, Any]) -> "Run":
-        """A stored run, to add to. Raises ValueError if its times would not compare."""
-        run = cls.load(path)
-        if (stored := setup(run.environment)) != setup(described):
-            raise ValueError(
-                f"{path} is of another setup ({', '.join(stored)}): use another --name"
-            )
-        versions = run.environment["versions"] | described["versions"]
-        run.environment = described | {"versions": versions}
-        return run
+    def load(cls, path: Path) -> Self:
+        fields = json.loads(path.read_text())
+        return cls([Run(**run) for run in fields["runs"]], fields["cases"])
 
     def save(self, path: Path) -> None:
         """Write one case a line, so that diffs are readable, and never leave half a file."""
         compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-        lines = ",\n".join(f"{compact(name)}:{compact(case)}" for name, case in self.cases.items())
+        runs = ",\n".join(compact(vars(run)) for run in self.runs)
+        cases = ",\n".join(f"{compact(name)}:{compact(case)}" for name, case in self.cases.items())
         draft = path.with_suffix(".draft")
-        draft.write_text(
-            f'{{"environment":{compact(self.environment)},\n'
-            f'"ceiling_bytes_per_second":{self.ceiling_bytes_per_second:.4e},\n'
-            f'"cases":{{\n{lines}\n}}}}\n'
-        )
+        draft.write_text(f'{{"runs":[\n{runs}\n],\n"cases":{{\n{cases}\n}}}}\n')
         draft.replace(path)
 
-    def add(self, job: Job, result: Result) -> None:
-        if "us" in result and (floor := self.floor(job.case, job.direction)):
-            result = result | {"share": floor / result["us"]}
-        rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in result.items()}
-        self.cases.setdefault(job.case.name, {}).setdefault(job.direction, {})[job.provider] = (
-            rounded
-        )
+    @property
+    def platform(self) -> str:
+        return self.runs[0].platform
 
-    def floor(self, case: Case, direction: str) -> float:
-        """The microseconds that the case's bytes take at the ceiling."""
-        return 1e6 * case.floor_bytes(direction) / self.ceiling_bytes_per_second
+    def admit(self, run: Run) -> int:
+        """The run's number here. Raises ValueError if its times would not compare with these."""
+        held, new = (f"{x.card} with JAX {x.versions['jax']}" for x in ([*self.runs, run][0], run))
+        if held != new:
+            raise ValueError(f"the file holds times of {held}, not of {new}: use another name")
+        if run not in self.runs:
+            self.runs.append(run)
+        return self.runs.index(run)
+
+    def add(self, job: Job, result: Result, run: Run) -> None:
+        result = result | {"run": self.admit(run)}
+        if (
+            "us" in result
+            and "share" not in result
+            and (floor := job.case.floor_bytes(job.direction))
+        ):
+            result["share"] = 1e6 * floor / run.ceiling / result["us"]
+        rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in result.items()}
+        by_provider = self.cases.setdefault(job.case.name, {}).setdefault(job.direction, {})
+        by_provider[job.provider] = rounded
 
     def result(self, case: Case, direction: str, provider: str) -> Result:
-        """Empty if the provider did not run."""
-        result = self.cases.get(case.name, {}).get(direction, {}).get(provider, {})
-        if result.get("status") == "same":
-            return self.result(case, direction, "jaxfused")
-        return result
+        """The result, which is empty if the provider did not run."""
+        return self.cases.get(case.name, {}).get(direction, {}).get(provider, {})
 
-    def value(self, case: Case, direction: str, provider: str, field: str = "us") -> Any:
-        """A field of a result that passed its check, else None."""
+    def value(self, case: Case, direction: str, provider: str, field: str = "us") -> float | None:
+        """A figure of a result that passed its check, else None."""
         result = self.result(case, direction, provider)
         return result.get(field) if result.get("status") == "ok" else None
 
     def best_peer(self, case: Case, direction: str) -> str | None:
-        times = {peer: us for peer in PEERS if (us := self.value(case, direction, peer))}
+        """The fastest other library. Plain JAX counts as one for all but the row ops."""
+        peers = PEERS if case.op.suite == "rows" else ("xla", *PEERS)
+        times = {peer: us for peer in peers if (us := self.value(case, direction, peer))}
         return min(times, key=times.__getitem__, default=None)
-
-
-def stored(text: str) -> Run:
-    """For a command line: the run in a file, or stored under a name."""
-    for path in (Path(text), DIRECTORY / f"{text}.json"):
-        if path.is_file():
-            try:
-                return Run.load(path)
-            except (TypeError, ValueError) as error:
-                raise argparse.ArgumentTypeError(f"{path} is not a run of the ops") from error
-    raise argparse.ArgumentTypeError(f"{text} is neither a file nor a run in {DIRECTORY}")
-
-
-def pattern(text: str) -> re.Pattern[str]:
-    """For a command line: a regular expression for the names of cases."""
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(str(error)) from error

@@ -1,157 +1,125 @@
-"""A run as tables, for the terminal and for Markdown."""
+"""Results as tables, for the terminal and for Markdown. A table's first row is its header."""
 
-import collections
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
-from bench.case import Case, Target
+from bench.case import Case
+from bench.cases import cases_on
 from bench.providers import PEERS, PROVIDERS
-from bench.results import Run
-from bench.targets import outcomes
+from bench.results import Results
+from bench.targets import MEASURES, Outcome, outcomes
 
-# The first row is the header.
 Table = list[list[str]]
 
 DIRECTIONS = ("forward", "train")
-# Times vary by this factor from one run to the next.
+TITLES = {"floor": "Floor", "xla": "Plain JAX", "liger": "Liger", "cce": "Cut Cross-Entropy"}
+TITLES |= {"sonicmoe": "SonicMoE", "flashinfer": "FlashInfer", "plainest": "Default layout"}
+# A row op's time varies by this factor from one run to the next.
 TIE = 1.01
 
 
 def markdown(table: Table) -> str:
     header, *rows = table
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(lines) if rows else "None."
 
 
 def text(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join(" ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def measured(results: Results, *suites: str) -> list[Case]:
+    """The cases that have results, of the given suites or of all."""
+    cases = (case for case in cases_on(results.platform).values() if case.name in results.cases)
+    return [case for case in cases if not suites or case.op.suite in suites]
 
 
 def _both(case: Case, cell: Callable[[str], str]) -> str:
-    """Forward / train."""
     cells = [cell(direction) for direction in case.directions]
-    return "-" if set(cells) == {"-"} else " / ".join(cells)
+    return " / ".join(dict.fromkeys(cells) if set(cells) <= {"-", "skipped"} else cells)
 
 
-def _microseconds(value: float) -> str:
-    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
+def _figures(case: Case, form: str, figure: Callable[[str], float | None]) -> str:
+    return _both(case, lambda d: "-" if (value := figure(d)) is None else form.format(value))
 
 
-def time(run: Run, case: Case, direction: str, provider: str) -> str:
-    result = run.result(case, direction, provider)
-    status = result.get("status", "-")
-    return _microseconds(result["us"]) if status == "ok" else status
+def time(results: Results, case: Case, direction: str, provider: str) -> str:
+    """A dagger marks a time from another run than jaxfused's."""
+    result = results.result(case, direction, provider)
+    if "us" not in result:
+        return result.get("status", "-")
+    us = result["us"]
+    cell = f"{us / 1e3:.2f} ms" if case.in_turns else f"{us:.1f}" if us < 100 else f"{us:.0f}"
+    if result["run"] != results.result(case, direction, "jaxfused").get("run", result["run"]):
+        cell += "†"
+    return cell if result["status"] == "ok" else f"{cell} ({result['status']})"
 
 
-def _times(run: Run, case: Case, provider: str) -> str:
-    return _both(case, lambda direction: time(run, case, direction, provider))
-
-
-def _field(run: Run, case: Case, provider: str, field: str, show: Callable[[Any], str]) -> str:
-    def cell(direction: str) -> str:
-        value = run.value(case, direction, provider, field)
-        return "-" if value is None else show(value)
-
-    return _both(case, cell)
-
-
-def _best_peer(run: Run, case: Case) -> str:
-    def cell(direction: str) -> str:
-        peer = run.best_peer(case, direction)
-        return f"{time(run, case, direction, peer)} {peer}" if peer else "-"
-
-    return _both(case, cell)
-
-
-def _gain(run: Run, case: Case, direction: str, rival: str = "xla") -> float | None:
-    ours, theirs = (run.value(case, direction, name) for name in ("jaxfused", rival))
+def _gain(results: Results, case: Case, direction: str, rival: str = "xla") -> float | None:
+    ours, theirs = (results.value(case, direction, name) for name in ("jaxfused", rival))
     return theirs / ours if ours and theirs else None
 
 
-def _speedup(run: Run, case: Case) -> str:
-    def cell(direction: str) -> str:
-        gain = _gain(run, case, direction)
-        return f"{gain:.2f}x" if gain else "-"
-
-    return _both(case, cell)
-
-
-def _target(case: Case) -> str:
-    """The case's own aim. Those that all cases share appear only when they are missed."""
-
-    def show(target: Target) -> str:
-        return f"{target.value:.0%}" if target.measure == "ceiling" else f"{target.value:.2g}x"
-
-    def cell(direction: str) -> str:
-        return next(
-            show(target)
-            for target in case.targets
-            if target.direction == direction and target.measure in ("ceiling", "speedup")
-        )
-
-    return _both(case, cell)
+def _time_and_memory(results: Results, case: Case, provider: str) -> str:
+    cell = _both(case, lambda direction: time(results, case, direction, provider))
+    nbytes = results.value(case, "train", provider, "temp_bytes")
+    if case.in_turns and nbytes is not None and provider != "floor":
+        return f"{cell}, {nbytes / 2**30:.2f} GiB"
+    return cell
 
 
-def _verdict(run: Run, case: Case) -> str:
-    judged = outcomes(run, case)
-    return "-" if not judged else "met" if all(each.met for each in judged) else "missed"
+def _without_empty_columns(table: Table) -> Table:
+    kept = [i for i in range(len(table[0])) if i == 0 or any(row[i] != "-" for row in table[1:])]
+    return [[row[i] for i in kept] for row in table]
 
 
-def _implementation(run: Run, case: Case) -> str:
-    return run.result(case, case.directions[-1], "jaxfused").get("implementation", "-")
+def times(results: Results, cases: Sequence[Case], hidden: Iterable[str] = ()) -> Table:
+    """Each provider's microseconds, or milliseconds and memory, and then figures of jaxfused's."""
 
-
-def _mebibytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:.1f}"
-
-
-COLUMNS: dict[str, Callable[[Run, Case], str]] = {
-    "Case": lambda run, case: case.name,
-    "Floor": lambda run, case: _both(case, lambda d: _microseconds(run.floor(case, d))),
-    "XLA": lambda run, case: _times(run, case, "xla"),
-    "Best peer": _best_peer,
-    "Of ceiling": lambda run, case: _field(run, case, "jaxfused", "share", "{:.0%}".format),
-    "Over XLA": _speedup,
-    "Target": lambda run, case: _target(case),
-    "Result": _verdict,
-    "Back end": _implementation,
-    "Launches": lambda run, case: _field(run, case, "jaxfused", "launches", str),
-    "XLA launches": lambda run, case: _field(run, case, "xla", "launches", str),
-    "Temporary MiB": lambda run, case: _field(run, case, "jaxfused", "temp_bytes", _mebibytes),
-    "XLA temporary MiB": lambda run, case: _field(run, case, "xla", "temp_bytes", _mebibytes),
-    "Compile seconds": lambda run, case: _field(
-        run, case, "jaxfused", "compile_s", "{:.1f}".format
-    ),
-}
-
-
-def table(run: Run, cases: Sequence[Case], *columns: str) -> Table:
-    """A row for each case in the run. A column is a key of `COLUMNS`, or a provider's times."""
-    header = ["Case", *columns]
-    return [header] + [
-        [
-            COLUMNS[name](run, case) if name in COLUMNS else _times(run, case, name)
-            for name in header
+    def row(case: Case) -> list[str]:
+        ours = results.result(case, case.directions[-1], "jaxfused")
+        plain = case.reference if case.op.suite == "models" else "xla"
+        return [
+            case.name,
+            *(_time_and_memory(results, case, name) for name in PROVIDERS),
+            _figures(case, "{:.0%}", lambda d: results.value(case, d, "jaxfused", "share")),
+            _figures(case, "{:.2f}x", lambda d: _gain(results, case, d, plain)),
+            ours.get("implementation") or "-",
+            str(ours.get("run", "-")),
         ]
-        for case in cases
-        if case.name in run.cases
-    ]
+
+    header = ["Case", *(TITLES.get(name, name) for name in PROVIDERS)]
+    header += ["Of ceiling", "Over plain", "Back end", "Run"]
+    shown = [i for i, title in enumerate(header) if title not in hidden]
+    return _without_empty_columns([[each[i] for i in shown] for each in (header, *map(row, cases))])
 
 
-def peers(run: Run, cases: Sequence[Case]) -> Table:
-    return table(run, [case for case in cases if case.peers], "jaxfused", "XLA", *PEERS)
+def costs(results: Results, cases: Sequence[Case]) -> Table:
+    def cell(case: Case, provider: str, field: str, form: str) -> str:
+        return _figures(case, form, lambda d: results.value(case, d, provider, field))
+
+    columns = {
+        "Compile seconds": ("jaxfused", "compile_s", "{:.1f}"),
+        "Launches": ("jaxfused", "launches", "{}"),
+        "XLA's launches": ("xla", "launches", "{}"),
+        "Temporary bytes": ("jaxfused", "temp_bytes", "{:,}"),
+        "XLA's temporary bytes": ("xla", "temp_bytes", "{:,}"),
+    }
+    rows = [[case.name, *(cell(case, *each) for each in columns.values())] for case in cases]
+    return [["Case", *columns], *rows]
 
 
-def _shares(run: Run, cases: Sequence[Case], direction: str) -> Iterable[float | None]:
-    return (run.value(case, direction, "jaxfused", "share") for case in cases if case.memory_bound)
+def _shares(results: Results, cases: Sequence[Case], direction: str) -> list[float | None]:
+    bound = (case for case in cases if case.memory_bound)
+    return [results.value(case, direction, "jaxfused", "share") for case in bound]
 
 
-def _gains(run: Run, cases: Sequence[Case], direction: str) -> Iterable[float | None]:
-    return (_gain(run, case, direction) for case in cases)
+def _gains(results: Results, cases: Sequence[Case], direction: str) -> list[float | None]:
+    return [_gain(results, case, direction) for case in cases]
 
 
-# What to collect from each case, how to make one number of them, and how to show it.
+# Each says what to collect from the cases, how to make one number of that, and how to show it.
 STATISTICS = {
     "Median of ceiling": (_shares, statistics.median, "{:.0%}"),
     "Least of ceiling": (_shares, min, "{:.0%}"),
@@ -160,115 +128,67 @@ STATISTICS = {
 }
 
 
-def _statistics(run: Run, cases: Sequence[Case]) -> list[str]:
-    cells = []
-    for collect, reduce, form in STATISTICS.values():
-        samples = (list(filter(None, collect(run, cases, direction))) for direction in DIRECTIONS)
-        cells.append(" / ".join(form.format(reduce(each)) for each in samples if each) or "-")
-    return cells
+def summaries(title: str, groups: Mapping[str, tuple[Results, Sequence[Case]]]) -> Table:
+    """A row of `STATISTICS` for each group of cases."""
+    table = [[title, "Cases", *STATISTICS]]
+    for name, (results, cases) in groups.items():
+        table.append([f"`{name}`", str(len(cases))])
+        for collect, reduce, form in STATISTICS.values():
+            samples = (list(filter(None, collect(results, cases, d))) for d in DIRECTIONS)
+            table[-1].append(" / ".join(form.format(reduce(x)) for x in samples if x) or "-")
+    return table
 
 
-def headlines(run: Run, cases: Sequence[Case]) -> Table:
-    """A row for each op."""
-    by_op: dict[str, list[Case]] = {}
+def losses(results: Results, cases: Sequence[Case]) -> Table:
+    """Where plain JAX or a peer is ahead by more than a tie."""
+    table = [["Case", "Direction", "jaxfused", "The fastest", "Its time"]]
     for case in cases:
-        if case.name in run.cases:
-            by_op.setdefault(case.op.name, []).append(case)
-    rows = [[f"`{name}`", str(len(own)), *_statistics(run, own)] for name, own in by_op.items()]
-    return [["Op", "Cases", *STATISTICS], *rows]
+        for direction in case.directions:
+            gains = {name: _gain(results, case, direction, name) or 1 for name in ("xla", *PEERS)}
+            rival = min(gains, key=gains.__getitem__)
+            if gains[rival] * TIE < 1:
+                ours, theirs = (time(results, case, direction, x) for x in ("jaxfused", rival))
+                table.append([case.name, direction, ours, TITLES.get(rival, rival), theirs])
+    return table
 
 
-def runs(named: Mapping[str, Run], cases: Sequence[Case]) -> Table:
-    """A row for each run, over all its cases."""
-
-    def row(name: str, run: Run) -> list[str]:
-        used = {each for case in cases for each in _implementation(run, case).split("+")} - {"-"}
-        setup = run.environment["card"], run.environment["versions"]["jax"]
-        return [f"`{name}`", *setup, ", ".join(sorted(used)), *_statistics(run, cases)]
-
-    header = ["Run", "Card", "JAX", "Back ends", *STATISTICS]
-    return [header, *(row(name, run) for name, run in named.items())]
-
-
-def losses(run: Run, cases: Sequence[Case]) -> Table:
-    """Where XLA or a peer is ahead by more than a tie."""
-
-    def loss(case: Case, direction: str) -> str | None:
-        gains = {rival: _gain(run, case, direction, rival) or 1 for rival in ("xla", *PEERS)}
-        rival = min(gains, key=gains.__getitem__)
-        if gains[rival] * TIE >= 1:
-            return None
-        ours, theirs = (time(run, case, direction, name) for name in ("jaxfused", rival))
-        return f"{ours} against {theirs} ({rival})"
-
-    rows = [
-        [case.name, *(cell or "-" for cell in cells)]
-        for case in cases
-        if any(cells := [loss(case, direction) for direction in DIRECTIONS])
-    ]
-    return [["Case", "Forward", "Train"], *rows]
+def targets(judged: Iterable[Outcome]) -> Table:
+    table = [["Case", "Direction", "Measure", "Measured", "Target", "Result"]]
+    for outcome in judged:
+        target, measure = outcome.target, MEASURES[outcome.target.measure]
+        subject = "" if target.provider == "jaxfused" else f"{target.provider}: "
+        words = f"{subject}{measure.words} {TITLES.get(target.against, target.against)}".strip()
+        figure = (
+            "no valid result" if outcome.figure is None else measure.form.format(outcome.figure)
+        )
+        figure += "†" * outcome.across_runs
+        wanted, verdict = measure.form.format(target.value), "met" if outcome.met else "missed"
+        table.append([outcome.case.name, target.direction, words, figure, wanted, verdict])
+    return table
 
 
-def misses(run: Run, cases: Sequence[Case]) -> Table:
-    rows = [
-        [case.name, "; ".join(dict.fromkeys(missed))]
-        for case in cases
-        if (missed := [str(each) for each in outcomes(run, case) if not each.met])
-    ]
-    return [["Case", "Missed"], *rows]
+def misses(results: Results, cases: Sequence[Case]) -> Table:
+    return targets(outcome for outcome in outcomes(results, cases) if not outcome.met)
 
 
-def problems(run: Run, cases: Sequence[Case]) -> Table:
-    rows = [
-        [case.name, provider, direction, f"{result['status']}: {result['reason'][:100]}"]
-        for case in cases
-        for provider in PROVIDERS
-        for direction, results in run.cases.get(case.name, {}).items()
-        if "reason" in (result := results.get(provider, {}))
-    ]
-    return [["Case", "Provider", "Direction", "Problem"], *rows]
-
-
-def tally(run: Run, cases: Sequence[Case]) -> str:
-    judged = [each.met for case in cases for each in outcomes(run, case)]
+def tally(results: Results, cases: Sequence[Case]) -> str:
+    judged = [outcome.met for outcome in outcomes(results, cases)]
     return f"{sum(judged)} of {len(judged)} targets met."
 
 
-def conditions(environment: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
-    timer = f" Timer: {environment['timer']}." if "timer" in environment else ""
-    return f"Measured on {environment['card']}, {environment['date']}, with {versions}.{timer}"
-
-
-def setting(run: Run) -> str:
-    ceiling = f"The ceiling was {run.ceiling_bytes_per_second / 1e9:,.0f} GB/s."
-    return f"{conditions(run.environment)} {ceiling}"
-
-
-def costliest(title: str, launches: Sequence[tuple[str, float]]) -> str:
-    """The ten kernels on which a program spends the most time."""
-    by_kernel = collections.defaultdict(list)
-    for name, microseconds in launches:
-        by_kernel[name].append(microseconds)
-    ranked = sorted(by_kernel.items(), key=lambda item: -sum(item[1]))[:10]
-    lines = (f"  {sum(us) / 1e3:8.3f} ms {len(us):3} x {name[:50]}" for name, us in ranked)
-    return "\n".join([f"  {title}, {len(launches)} launches", *lines])
-
-
-def models(rows: Sequence[dict[str, Any]]) -> Table:
-    header = ["Model", "Step", "Plain ms", "jaxfused ms", "Speedup"]
-    header += ["Plain temporary GiB", "jaxfused temporary GiB", "Target", "Result"]
-    return [header] + [
-        [
-            row["model"],
-            row["step"],
-            f"{row['plain_ms']:.2f}",
-            f"{row['fused_ms']:.2f}",
-            f"{row['plain_ms'] / row['fused_ms']:.2f}x",
-            f"{row['plain_temp_gib']:.2f}",
-            f"{row['fused_temp_gib']:.2f}",
-            str(row["target"] or "-"),
-            {True: "met", False: "missed", None: "-"}[row["met"]],
-        ]
-        for row in rows
+def problems(results: Results, cases: Sequence[Case]) -> Table:
+    rows = [
+        [case.name, direction, provider, f"{result['status']}: {result['reason']}"]
+        for case in cases
+        for direction, by_provider in results.cases[case.name].items()
+        for provider, result in by_provider.items()
+        if "reason" in result
     ]
+    return [["Case", "Direction", "Provider", "Problem"], *rows]
+
+
+def runs(results: Results) -> str:
+    """A list of the runs that some result still comes from."""
+    directions = (each for case in results.cases.values() for each in case.values())
+    used = {result["run"] for by_provider in directions for result in by_provider.values()}
+    return "\n".join(f"- Run {number}: {results.runs[number]}" for number in sorted(used))

@@ -6,16 +6,11 @@ import itertools
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 ITERATIONS = 7
-BURSTS = 8, 48
-WALL_CLOCK_SECONDS = 0.4
-# Compiler options for cuBLAS's own choice of kernel, which is made at once and without memory,
-# and which a busy card cannot mislead.
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+SHORT_BURST, LONG_BURST = 8, 48
 
 
 class Rotating(jax.stages.Wrapped):
@@ -24,11 +19,17 @@ class Rotating(jax.stages.Wrapped):
     The profiler would trace a plain function, and see one set only.
     """
 
-    def __init__(self, compiled: jax.stages.Compiled, arguments: Sequence[Sequence[Any]]) -> None:
+    def __init__(
+        self, compiled: jax.stages.Compiled, arguments: Sequence[Sequence[object]]
+    ) -> None:
         self.compiled, self.arguments = compiled, itertools.cycle(arguments)
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         return self.compiled(*next(self.arguments))
+
+
+def _negation(x: jax.Array | float) -> Rotating:
+    return Rotating(jax.jit(lambda x: -x).lower(x).compile(), [(x,)])
 
 
 @functools.cache
@@ -36,48 +37,43 @@ def method() -> str:
     """JAX's CUPTI timer needs a CUPTI library that matches the plugin, which not all have."""
     if jax.default_backend() == "gpu":
         with contextlib.suppress(Exception):
-            _profiled(jax.jit(lambda x: -x).lower(1.0).compile(), 1.0, iterations=2)
+            _profiled(_negation(1.0), iterations=2)
             return "CUPTI"
     return "wall clock"
 
 
-def kernel_times(
-    compiled: jax.stages.Compiled, *args: Any, iterations: int = ITERATIONS
-) -> list[tuple[str, float]]:
+def ceiling(x: jax.Array) -> float:
+    """The bytes a second that negating `x` moves, reads and writes together."""
+    negate = _negation(x)
+    # The first runs also wake the card from idle.
+    return 2e6 * x.nbytes / min(sum(us for _, us in kernel_times(negate, 15)) for _ in range(3))
+
+
+def burst_seconds(call: Rotating, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        call()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def kernel_times(call: Rotating, iterations: int) -> list[tuple[str, float]]:
     """The name and median microseconds of each kernel launch, in launch order.
 
-    The outputs of all iterations are alive at once, and `args` must not be donated. Copies that
-    need no kernel are not seen. Without CUPTI there is one entry, the wall-clock time of a call.
+    The outputs of all iterations are alive at once, and copies that need no kernel are not seen.
+    Without CUPTI there is one entry: what one more call adds to a burst by the wall clock.
     """
     if method() == "CUPTI":
-        return _profiled(compiled, *args, iterations=iterations)
-    if jax.default_backend() == "gpu":
-        return [("wall clock", _back_to_back(compiled, *args))]
-    return [("wall clock", in_turns([compiled], *args, iterations=iterations)[0])]
+        return _profiled(call, iterations)
+    short, long = (min(burst_seconds(call, n) for _ in range(3)) for n in (SHORT_BURST, LONG_BURST))
+    return [("wall clock", 1e6 * (long - short) / (LONG_BURST - SHORT_BURST))]
 
 
-def _back_to_back(compiled: jax.stages.Compiled, *args: Any) -> float:
-    """What one more call adds to a burst, which leaves out the wait for the first and the last."""
-
-    def seconds(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            compiled(*args)
-        jax.block_until_ready(compiled(*args))
-        return time.perf_counter() - start
-
-    short, long = (min(seconds(calls) for _ in range(3)) for calls in BURSTS)
-    return 1e6 * (long - short) / (BURSTS[1] - BURSTS[0])
-
-
-def _profiled(
-    compiled: jax.stages.Compiled, *args: Any, iterations: int
-) -> list[tuple[str, float]]:
+def _profiled(call: Rotating, iterations: int) -> list[tuple[str, float]]:
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
     # Detaching CUPTI after every measurement is slow, and unsafe beside CUDA graphs.
-    measure = Cupti(finalize=False).measure(compiled, aggregate=False, iterations=iterations)
-    _, runs = measure(*args)
+    _, runs = Cupti(finalize=False).measure(call, aggregate=False, iterations=iterations)()
     if runs is None:
         raise RuntimeError("the profiler saw no kernel")
     if iterations == 1:
@@ -86,25 +82,3 @@ def _profiled(
         (launches[0][0], 1e3 * statistics.median(milliseconds for _, milliseconds in launches))
         for launches in zip(*runs, strict=True)
     ]
-
-
-def microseconds(compiled: jax.stages.Compiled, *args: Any, iterations: int = ITERATIONS) -> float:
-    """The sum of `kernel_times`."""
-    return sum(duration for _, duration in kernel_times(compiled, *args, iterations=iterations))
-
-
-def in_turns(
-    programs: Sequence[jax.stages.Compiled], *args: Any, iterations: int = ITERATIONS
-) -> list[float]:
-    """Each program's median wall-clock microseconds. Taking turns, they meet the same noise."""
-
-    def seconds(program: jax.stages.Compiled) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(program(*args))
-        return time.perf_counter() - start
-
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + WALL_CLOCK_SECONDS
-    while len(rounds) < iterations or time.perf_counter() < deadline:
-        rounds.append([seconds(program) for program in programs])
-    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,6 +1,8 @@
-"""The benchmark's harness: its cases, its check, its workers and what it reports."""
+"""The benchmark's cases, its inputs, its check and its workers."""
 
 import dataclasses
+import functools
+import inspect
 import pickle
 import subprocess
 import sys
@@ -10,48 +12,32 @@ import jax
 import numpy as np
 import pytest
 
+import jaxfused
 from bench import __main__ as command
-from bench import (
-    checking,
-    jax_expressions,
-    providers,
-    results,
-    targets,
-    workers,
-)
-from bench.case import Target
-from bench.cases import cases_on, cpu_cases, gpu_cases
-from bench.ops import OPS
-from bench.providers import Job
-from bench.results import Run
+from bench import checking, jax_runner, measuring, noise, providers
+from bench.case import Job, Operand, fewer_rows
+from bench.cases import OPS, cases_on
+from bench.results import Results
+from tests.frameworks import require
 
-CASES = {case.name: case for case in gpu_cases()}
+CASES, SMALL = cases_on("gpu"), cases_on("cpu")
 SOFTMAX = CASES["softmax 32768x4096"]
-ENVIRONMENT = {"card": "a card", "platform": "gpu", "versions": {"jax": "0"}, "date": "2000-01-01"}
+HEAD = CASES["linear_cross_entropy 16384x1024x151936"]
+QWEN3 = "x2048x768 8 of 128 Qwen3-30B-A3B"
 CEILING = 3.03e12
 
 
-def timed(us, **fields):
-    return dict(status="ok", us=float(us), launches=1, temp_bytes=0, compile_s=1.0) | fields
-
-
 def test_case_names_are_unique():
-    assert len(CASES) == len(gpu_cases())
+    assert len(CASES) == sum(len(list(op.cases(op))) for op in OPS)
 
 
-@pytest.mark.parametrize("name", ["gpu", "cpu"])
-def test_stored_results_still_name_cases_and_keep_their_bytes(name):
-    run = results.stored(name)
-    cases = {case.name: case for case in cases_on(name)}
-    for case in map(cases.__getitem__, run.cases):
-        for direction in case.directions:
-            if time := run.value(case, direction, "xla"):
-                share = run.value(case, direction, "xla", "share")
-                assert run.floor(case, direction) == pytest.approx(share * time, rel=0.002)
-
-
-def test_the_chart_names_cases_that_exist():
+def test_charts_and_targets_name_what_exists():
     assert {name for op in OPS for name in op.chart} <= set(CASES)
+    for case in CASES.values():
+        assert set(case.providers) <= set(providers.PROVIDERS)
+        for target in case.targets:
+            assert target.direction in case.directions
+            assert target.against in ("", "best peer", *case.providers, *CASES)
 
 
 def test_a_worker_reads_every_case_without_importing_a_framework():
@@ -59,72 +45,103 @@ def test_a_worker_reads_every_case_without_importing_a_framework():
     modules = subprocess.check_output(
         [sys.executable, "-c", code], input=pickle.dumps(CASES), cwd=Path(__file__).parent.parent
     ).split()
-    assert b"bench.ops.softmax" in modules
+    assert b"bench.ops.models" in modules
     assert not {b"jax", b"torch"} & set(modules)
 
 
 def test_cpu_cases_are_small_and_keep_their_rows():
-    def rows(cases):
-        return {(case.op, case.shape[case.axis]) for case in cases}
-
-    assert rows(cpu_cases()) == rows(gpu_cases())
-    assert max(case.operands["x"].nbytes for case in cpu_cases()) <= 2**21
+    large, small = ([c for c in x.values() if c.op.suite == "rows"] for x in (CASES, SMALL))
+    assert {(c.op, c.shape[c.axis]) for c in small} == {(c.op, c.shape[c.axis]) for c in large}
+    assert max(case.operands["x"].nbytes for case in small) <= 2**21
 
 
 @pytest.mark.parametrize(
-    ("name", "forward", "train"),
+    ("name", "microseconds"),
     [
-        ("softmax 32768x4096", 177, 443),
-        ("masked_softmax 2x16x2048x2048 causal", 133, 310),
-        ("masked_softmax 2x16x2048x2048 bias", 221, 532),
-        ("add_rms_norm 32768x4096", 354, 709),
-        ("layer_norm 32768x4096", 177, 443),
-        ("rms_norm_rope 16x2048x32x128", 177, 443),
-        ("softmax 4096x32768 where", 221, 487),
-        ("cross_entropy 512x262144", 89, 266),
-        ("cross_entropy 1046x128256 where", 133, 354),
-        ("split_cross_entropy 4096x32768 1/8 of 262144", 89, 266),
-        ("top_k_routing 16384x256 float32 k=8", 5.5, 11.1),
+        ("softmax 32768x4096", [177, 443]),
+        ("masked_softmax 2x16x2048x2048 causal", [133, 310]),
+        ("masked_softmax 2x16x2048x2048 bias", [221, 532]),
+        ("add_rms_norm 32768x4096", [354, 709]),
+        ("layer_norm 32768x4096", [177, 443]),
+        ("rms_norm_rope 16x2048x32x128", [177, 443]),
+        ("softmax 4096x32768 where", [221, 487]),
+        ("cross_entropy 512x262144", [89, 266]),
+        ("cross_entropy 1046x128256 where", [133, 354]),
+        ("split_cross_entropy 4096x32768 1/8 of 262144", [89, 266]),
+        ("top_k_routing 16384x256 float32 k=8", [5.5, 11.1]),
+        (f"dispatch 8192{QWEN3}", [99.7, 199]),
+        (f"combine 8192{QWEN3}", [99.7, 288]),
+        (f"mixture_of_experts 1{QWEN3}", [24.9]),
     ],
 )
-def test_floors(name, forward, train):
-    floors = [Run(ENVIRONMENT, CEILING).floor(CASES[name], d) for d in ("forward", "train")]
-    assert floors == pytest.approx([forward, train], rel=0.01)
+def test_floors(name, microseconds):
+    floors = [1e6 * CASES[name].floor_bytes(d) / CEILING for d in CASES[name].directions]
+    assert floors == pytest.approx(microseconds, rel=0.01)
+
+
+def results_of(job):
+    arguments = jax_runner.arguments_of(job, noise.on_host)
+    outputs = jax.jit(jax_runner.function_of(job))(*arguments)
+    return [np.asarray(x, np.int32 if x.dtype == np.int32 else np.float32) for x in outputs]
 
 
 def test_a_window_counts_only_its_visible_entries():
-    case = CASES["masked_softmax 2x16x2048x2048 causal window sinks"].shrunk(2048 * 2048)
-    operands = {name: operand.on_host(0) for name, operand in case.operands.items()}
-    (weights,) = jax.jit(jax_expressions.forward(case, "xla"))(operands)
+    case = fewer_rows(CASES["masked_softmax 2x16x2048x2048 causal window sinks"], 2048 * 2048)
+    (weights,) = results_of(Job(case, "xla", "forward"))
     assert case.floor_bytes("forward") == 2 * (np.count_nonzero(weights) + weights.size)
 
 
+@pytest.mark.parametrize(("op", "products"), [("linear_cross_entropy", 3), ("linear_log_probs", 4)])
+def test_the_compiler_keeps_every_product_of_the_floor(op, products):
+    case = next(case for case in SMALL.values() if case.op.name == op)
+    job = case.op.stand_ins["floor"](case, "train")
+    # XLA counts no flops for a call of cuBLAS.
+    arguments = jax.device_put(jax_runner.arguments_of(job, noise.on_host), jax.devices("cpu")[0])
+    floor = jax.jit(jax_runner.function_of(job)).lower(*arguments).compile()
+    flops = 2 * products * np.prod(case.shape)
+    assert floor.cost_analysis()["flops"] == pytest.approx(flops, rel=0.05)
+
+
+def test_the_noise_is_standard_and_the_same_in_jax_and_numpy():
+    operand = Operand((256, 256), "float32")
+    first, second = (noise.on_host(operand, seed) for seed in (0, 1))
+    index, table = jax.numpy.arange(operand.size), jax.numpy.asarray(noise.normals())
+    np.testing.assert_array_equal(noise.values(operand, index, 0, table), first.ravel())
+    assert (first.mean(), first.std()) == pytest.approx((0, 1), abs=0.02)
+    assert np.abs(np.corrcoef(first, second) - np.eye(512)).max() < 0.35
+    mask = noise.on_host(Operand((256, 256), "bool"), 0)
+    assert mask[:, 0].all()
+    assert mask.mean() == pytest.approx(0.8, abs=0.01)
+
+
 def one_case_of_each_kind():
-    """The narrowest case of each op and set of arguments."""
-    widest_first = sorted(gpu_cases(), key=lambda case: -case.shape[case.axis])
-    kinds = {(case.op, *case.options, *case.operands): case.shrunk(2**12) for case in widest_first}
+    """The narrowest case of each op and set of arguments. The command's test runs a model."""
+    rows = sorted(
+        (c for c in CASES.values() if c.op.suite == "rows"), key=lambda c: -c.shape[c.axis]
+    )
+    blocks = [case for case in SMALL.values() if case.op.suite in ("heads", "experts")]
+    cases = [fewer_rows(case, 2**12) for case in rows] + blocks[::-1]
+    kinds = {(case.op, case.only, *case.options, *case.operands): case for case in cases}
     return list(kinds.values())
 
 
 @pytest.mark.parametrize("case", one_case_of_each_kind(), ids=lambda case: case.name)
 def test_providers_compute_the_same_function(case):
-    def draw(operand, seed):
-        return operand.on_host(seed).astype(jax.numpy.dtype(operand.dtype))
-
-    arguments = [{name: draw(x, seed) for seed, (name, x) in enumerate(case.operands.items())}]
-    build = jax_expressions.forward
-    if case.cotangents:
-        arguments.append(tuple(draw(x, seed) for seed, x in enumerate(case.cotangents, 10)))
-        build = jax_expressions.train
-    rivals = [job.provider for job in providers.jobs_for([case], ["xla", "argmax"])]
-    ours = jax.jit(build(case, "jaxfused"))(*arguments)
-    for rival in set(rivals):
-        theirs = jax.jit(build(case, rival))(*arguments)
-        if case.op.implausible:
-            assert checking.of_draws(case, *arguments, ours) == {"status": "ok"}
-            assert checking.of_draws(case, *arguments, theirs) == {"status": "ok"}
-        else:
-            assert verdict(case, ours[: len(theirs)], theirs)["status"] == "ok"
+    if (
+        "plainest" in case.providers
+        and "packed" not in inspect.signature(jaxfused.mixture_of_experts).parameters
+    ):
+        pytest.skip("the layer has no layouts yet")
+    jobs = providers.jobs_for([case], ["jaxfused", "xla", "argmax"])
+    jobs = [job for job in jobs if job.direction == case.directions[-1]]
+    if case.op.implausible:
+        operands, _ = jax_runner.arguments_of(jobs[0], noise.on_host)
+        verdicts = [checking.of_draws(case, operands, results_of(job)) for job in jobs]
+    else:
+        expected = results_of(dataclasses.replace(jobs[0], provider=case.reference))
+        rivals = [job for job in jobs if job.provider != case.reference]
+        verdicts = [checking.verdict(job, results_of(job), expected) for job in rivals]
+    assert {verdict["status"] for verdict in verdicts} == {"ok"}, verdicts
 
 
 @pytest.mark.parametrize(("choose", "reason"), [(np.argmin, "kept set"), (np.argmax, "average")])
@@ -134,175 +151,117 @@ def test_the_check_of_a_sampler_sees_a_dropped_token_and_a_greedy_one(choose, re
     assert reason in checking.of_draws(case, dict(x=x, key=0), [choose(x, -1)])["reason"]
 
 
-def verdict(case, actual, expected):
-    comparisons = [
-        checking.compare(
-            np.asarray(a, np.float32),
-            np.asarray(b, np.float32),
-            case.axis,
-            checking.tolerance(case, b.dtype != np.int32),
-        )
-        for a, b in zip(actual, expected, strict=True)
-    ]
-    return checking.verdict(case, comparisons)
+def status(case, actual, expected, provider="jaxfused"):
+    draw = functools.partial(noise.on_host, seed=0)
+    digests = ([checking.digest(x, draw) for x in arrays] for arrays in (actual, expected))
+    return checking.verdict(Job(case, provider, "train"), *digests)["status"]
 
 
+@pytest.mark.parametrize("shape", [(2000, 64), (2000, 640), (2**19 + 2, 2)])
 @pytest.mark.parametrize(
-    ("factor", "status"), [(1.004, "ok"), (1.2, "wrong"), (0.0, "wrong"), (np.nan, "wrong")]
+    ("factor", "verdict"), [(1.004, "ok"), (1.2, "wrong"), (0.0, "wrong"), (np.nan, "wrong")]
 )
-def test_the_check_sees_one_bad_row_of_small_numbers(factor, status):
-    expected = np.full((2000, 64), 1e-6, np.float32)
+def test_the_check_sees_a_bad_last_row_of_small_numbers(factor, verdict, shape):
+    expected = np.full(shape, 1e-6, np.float32)
     actual = expected.copy()
     actual[-1] *= factor
-    assert verdict(SOFTMAX, [expected, actual], [expected, expected])["status"] == status
+    assert status(SOFTMAX, [expected, actual], [expected, expected]) == verdict
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "status"),
+    ("name", "rows", "verdict"),
     [
         ("top_k 64x151936 k=50", 1, "wrong"),
         ("top_k_routing 16384x256 float32 k=8", 1, "ok"),
         ("top_k_routing 16384x256 float32 k=8", 20, "wrong"),
     ],
 )
-def test_indices_are_exact_but_for_a_rare_routing_tie(name, rows, status):
+def test_indices_are_exact_but_for_a_rare_routing_tie(name, rows, verdict):
     expected = np.full((16384, 8), 100_000, np.int32)
     actual = expected.copy()
     actual[:rows, 0] += 1
-    assert verdict(CASES[name], [actual], [expected])["status"] == status
+    assert status(CASES[name], [actual], [expected]) == verdict
 
 
 @pytest.mark.parametrize(
-    ("target", "met"),
+    ("provider", "factor", "verdict"),
     [
-        (Target("forward", "ceiling", 0.88), True),
-        (Target("forward", "ceiling", 0.89), False),
-        (Target("forward", "speedup", 2), True),
-        (Target("forward", "speedup", 2.1), False),
-        (Target("forward", "speedup", 1, "best peer"), False),
-        (Target("forward", "speedup", 0.9, "best peer"), True),
-        (Target("forward", "speedup", 1 / 1.05, "pallas_triton"), False),
-        (Target("forward", "speedup", 1, "argmax"), None),
-        (Target("forward", "launches", 1), False),
-        (Target("forward", "temporary", 1), False),
-        (Target("forward", "compile", 3), True),
-        (Target("train", "ceiling", 0.1), False),
+        ("jaxfused", 1.005, "ok"),
+        ("jaxfused", 1.05, "wrong"),
+        ("cce", 1.05, "ok"),
+        ("cce", 0, "wrong"),
     ],
-    ids=str,
 )
-def test_targets(target, met):
-    run = Run(ENVIRONMENT, CEILING)
-    for provider, result in {
-        "jaxfused": timed(200, launches=2, temp_bytes=2**28),
-        "xla": timed(400),
-        "pallas_triton": {"status": "same"},
-        "triton": timed(211),
-        "torch": timed(190),
-        "liger": timed(1, status="wrong"),
-    }.items():
-        run.add(Job(SOFTMAX, provider, "forward"), result)
-    run.add(Job(SOFTMAX, "jaxfused", "train"), timed(1, status="wrong"))
-    outcomes = targets.outcomes(run, dataclasses.replace(SOFTMAX, targets=(target,)))
-    assert [outcome.met for outcome in outcomes] == ([] if met is None else [met])
+def test_the_check_sees_one_bad_tile_of_a_gradient(provider, factor, verdict):
+    expected = np.ones((16_384, 32))
+    actual = np.where(np.arange(16_384)[:, None] < 64, factor, expected)
+    assert status(HEAD, [actual], [expected], provider) == verdict
 
 
-@pytest.fixture
-def runner_module(tmp_path, monkeypatch):
-    """A `Runner` whose process dies on some jobs, as it would after a kernel's fault."""
-    (tmp_path / "dying_runner.py").write_text("""
+def test_the_check_of_a_model_sees_a_bad_loss_or_gradient():
+    model = CASES["training 8x2048 Qwen3-0.6B size, a loop"]
+    loss, gradient = np.array(3.0), np.ones((4, 4))
+    assert status(model, [loss, 1.05 * gradient], [loss, gradient]) == "ok"
+    assert status(model, [1.05 * loss, gradient], [loss, gradient]) == "wrong"
+    assert status(model, [loss, np.nan * gradient], [loss, gradient]) == "wrong"
+
+
+DYING_RUNNER = """
 import os
+import numpy as np
 
 class Runner:
-    def __init__(self, jobs):
+    def start(self, jobs):
         self.jobs = jobs
 
-    def start(self):
-        pass
-
-    def prepare(self):
-        for job in self.jobs:
-            if job.provider == "liger":
-                os._exit(1)
-            yield
-
-    def measure(self, job):
-        if job.key[1:] == ("argmax", "forward"):
+    def compile(self, seconds):
+        if any(job.provider == "tokamax" for job in self.jobs):
             os._exit(1)
-        return {"status": "ok"}
-""")
+
+    def load(self, job):
+        if (job.provider, job.direction) == ("argmax", "forward"):
+            os._exit(1)
+        if job.provider == "triton":
+            raise ValueError("too\\nwide")
+        return None if job.provider == "pallas_triton" else ({}, [np.ones(4)])
+
+    def kernel_times(self, job):
+        return [("a kernel", 2.0)]
+
+    compile_cold = unload = check_device = lambda self: None
+"""
+
+
+@pytest.mark.parametrize(
+    ("rival", "outcomes"),
+    [
+        ("argmax", ["crashed or hung", 2]),
+        ("tokamax", 2 * ["its worker died before reaching it"]),
+        ("triton", 2 * ["ValueError: too wide"]),
+        ("pallas_triton", [2, 2]),
+    ],
+)
+def test_a_failure_spares_the_other_providers(rival, outcomes, tmp_path, monkeypatch):
+    (tmp_path / "dying_runner.py").write_text(DYING_RUNNER)
     monkeypatch.syspath_prepend(tmp_path)
-    return "dying_runner"
+    monkeypatch.setitem(measuring.RUNNERS, "jax", "dying_runner")
+    jobs = [Job(SOFTMAX, name, d) for name in (rival, "jaxfused") for d in SOFTMAX.directions]
+    got = {job.key: result for job, result in measuring.run(jobs, True, 10)}
+    assert [got[job.key].get("reason") or got[job.key]["us"] for job in jobs] == [*outcomes, 2, 2]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the full sizes")
 @pytest.mark.parametrize(
-    ("dying", "statuses"), [("argmax", ["failed", "ok"]), ("liger", ["failed", "failed"])]
+    ("only", "count"),
+    [("^(rms_norm 32x4096$|dispatch_plan)", 6), ("tied|^ragged_dot", 9), ("decoding 1x", 2)],
 )
-def test_a_crash_spares_the_other_providers(runner_module, dying, statuses):
-    jobs = [Job(SOFTMAX, name, d) for name in (dying, "jaxfused") for d in SOFTMAX.directions]
-    got = {job.key: result["status"] for job, result in workers.run(runner_module, jobs, 1)}
-    assert [got[job.key] for job in jobs] == [*statuses, "ok", "ok"]
-
-
-def test_the_command_measures_and_stores(tmp_path, capsys):
-    only = ["--only", "^(rms_norm 32x4096$|dispatch_plan)", "--providers", "xla", "jaxfused"]
-    command.main([*only, "--output", str(tmp_path)])
-    (path,) = tmp_path.iterdir()
-    assert path.name == f"{jax.default_backend()}-partial.json"
-    run = Run.load(path)
-    assert run.environment["versions"]["jax"] == jax.__version__
-    assert run.environment["timer"]
-    measured = [result for case in run.cases.values() for result in case.values()]
-    assert len(measured) == 3
-    for result in measured:
-        assert result["xla"]["status"] == result["jaxfused"]["status"] == "ok"
-        assert result["jaxfused"]["us"] > 0
-        assert result["jaxfused"]["implementation"]
-    assert "rms_norm 32x4096" in capsys.readouterr().out
-
-
-def test_a_named_run_that_is_cut_off_can_be_resumed_and_updated(tmp_path, monkeypatch, capsys):
-    times = []
-
-    def measure(runner_module, jobs, max_workers):
-        for job in jobs:
-            if not times:
-                raise KeyboardInterrupt
-            yield job, timed(times.pop(0))
-
-    def stored():
-        case = Run.load(path).cases["rms_norm 32x4096"]
-        return sorted(result["us"] for direction in case.values() for result in direction.values())
-
-    monkeypatch.setattr(workers, "run", measure)
-    monkeypatch.setattr(command.jax_runner, "ceiling", lambda nbytes: CEILING)
-    path = tmp_path / "new" / "other.json"
-    argv = ["--only", "^rms_norm 32x4096$", "--output", str(path.parent), "--name", "other"]
-    argv += ["--providers", "jaxfused"]
-    times += [1, 2, 3]
-    with pytest.raises(KeyboardInterrupt):
-        command.main([*argv, "xla"])
-    assert stored() == [1, 2, 3]
-    command.main(["--show", str(path)])
-    assert "3.0 / -" in capsys.readouterr().out
-    times += [4]
-    command.main([*argv, "xla", "--resume"])
-    assert stored() == [1, 2, 3, 4]
-    times += [5, 6]
-    command.main([*argv, "--update"])
-    assert stored() == [1, 2, 5, 6]
-
-    Run(ENVIRONMENT, CEILING).save(path)
-    with pytest.raises(SystemExit):
-        command.main([*argv, "--update"])
-    assert "another setup (a card" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "argv",
-    [["--only", "no such case"], ["--only", "("], ["--providers", "nobody"], ["--show", "models"]],
-    ids=str,
-)
-def test_the_command_refuses_a_selection_of_nothing(argv, capsys):
-    with pytest.raises(SystemExit):
-        command.main(argv)
-    assert argv[0] in capsys.readouterr().err.splitlines()[-1]
+def test_the_command_measures_and_stores(only, count, tmp_path, capsys):
+    require("flax.linen")
+    assert command.main(["run", "--only", only, "--output", str(tmp_path)]) == 0
+    results = Results.load(tmp_path / "latest.json")
+    assert [run.versions["jax"] for run in results.runs] == [jax.__version__]
+    directions = [each for case in results.cases.values() for each in case.values()]
+    measured = [result for by_provider in directions for result in by_provider.values()]
+    assert [result["status"] for result in measured] == count * ["ok"], measured
+    assert all(result["us"] > 0 for result in measured)
+    assert "targets met" in capsys.readouterr().out

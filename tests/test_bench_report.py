@@ -1,28 +1,149 @@
-"""What the benchmark makes of stored runs: comparisons, the estimate and the pages."""
+"""What the benchmark makes of results: targets, files, comparisons, the estimate and the pages."""
 
-import json
+import dataclasses
 
 import pytest
 
-from bench import compare, estimate, pages, providers, report, results, tables
-from bench.cases import gpu_cases
-from bench.providers import Job
-from bench.results import Run
-from tests.test_bench import CASES, CEILING, ENVIRONMENT, SOFTMAX, timed
-from tests.test_bench_products import HEAD
+from bench import __main__ as command
+from bench import compare, estimate, measuring, pages, providers, tables, targets
+from bench.case import Job, Target
+from bench.cases import cases_on
+from bench.results import DIRECTORY, Results, Run
+from tests.test_bench import CASES, CEILING, HEAD, SOFTMAX
+
+RUN = Run("a card", "gpu", {"jax": "0"}, "CUPTI", "2000-01-01", CEILING)
+LATER = dataclasses.replace(RUN, date="2000-01-02")
+ROWS = [case for case in CASES.values() if case.op.suite == "rows"]
 
 
-def whole_run(ours=180, names=tuple(providers.PROVIDERS)):
-    run = Run(ENVIRONMENT, CEILING)
-    for job in providers.jobs_for(gpu_cases(), list(names)):
-        run.add(job, timed(ours if job.provider == "jaxfused" else 360, implementation="triton"))
-    return run
+def timed(us, **fields):
+    return dict(status="ok", us=float(us), launches=1, temp_bytes=0, compile_s=1.0) | fields
 
 
-def save_models(path):
-    row = dict(model="GPT", step="train", plain_ms=3, fused_ms=2, target="1.15x", met=True)
-    rows = [row | dict(plain_temp_gib=8, fused_temp_gib=6)]
-    path.write_text(json.dumps({"environment": ENVIRONMENT, "rows": rows}))
+def results_with(case, direction, run=RUN, **by_provider):
+    results = Results()
+    for provider, result in by_provider.items():
+        results.add(Job(case, provider, direction), result, run)
+    return results
+
+
+def all_rows(ours=180, names=tuple(providers.PROVIDERS)):
+    results = Results()
+    for job in providers.jobs_for(ROWS, names):
+        results.add(job, timed(ours if job.provider == "jaxfused" else 360), RUN)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("target", "met"),
+    [
+        (Target("forward", "ceiling", 0.88), True),
+        (Target("forward", "ceiling", 0.89), False),
+        (Target("forward", "speedup", 2, "xla"), True),
+        (Target("forward", "speedup", 2.1, "xla"), False),
+        (Target("forward", "speedup", 1, "best peer"), False),
+        (Target("forward", "speedup", 0.9, "best peer"), True),
+        (Target("forward", "speedup", 1 / 1.05, "jaxfused", provider="triton"), False),
+        (Target("forward", "speedup", 1, "argmax"), None),
+        (Target("forward", "time", 0.5, "xla"), True),
+        (Target("forward", "time", 0.95, "torch"), False),
+        (Target("forward", "time", 1.1, "softmax 1048576x128"), False),
+        (Target("forward", "ms", 0.2), True),
+        (Target("forward", "memory", 0.25, "xla"), True),
+        (Target("forward", "memory", 0.24, "xla"), False),
+        (Target("forward", "extra GiB", 0.2, "torch"), False),
+        (Target("forward", "launches", 1), False),
+        (Target("forward", "temporary", 1), False),
+        (Target("forward", "compile", 3), True),
+        (Target("train", "ceiling", 0.1), False),
+    ],
+    ids=str,
+)
+def test_targets(target, met):
+    rivals = dict(xla=timed(400, temp_bytes=2**30), triton=timed(211), torch=timed(190))
+    ours, wrong = timed(200, launches=2, temp_bytes=2**28), timed(1, status="wrong")
+    results = results_with(SOFTMAX, "forward", jaxfused=ours, liger=wrong, **rivals)
+    results.add(Job(SOFTMAX, "jaxfused", "train"), wrong, RUN)
+    results.add(Job(CASES["softmax 1048576x128"], "jaxfused", "forward"), timed(100), RUN)
+    outcomes = targets.outcomes(results, [dataclasses.replace(SOFTMAX, targets=(target,))])
+    assert [outcome.met for outcome in outcomes] == ([] if met is None else [met])
+
+
+@pytest.mark.parametrize("path", sorted(DIRECTORY.glob("*.json")), ids=lambda path: path.stem)
+def test_stored_results_still_name_cases_and_keep_their_bytes(path):
+    results = Results.load(path)
+    assert set(results.cases) <= set(cases_on(results.platform))
+    for job in providers.jobs_for(tables.measured(results, "rows"), ["xla"]):
+        if "share" in (result := results.result(job.case, job.direction, "xla")):
+            moved = result["share"] * result["us"] * results.runs[result["run"]].ceiling / 1e6
+            assert job.case.floor_bytes(job.direction) == pytest.approx(moved, rel=0.002)
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """The times that the next runs measure. A run is cut off when there are none left."""
+    times = []
+
+    def measure(jobs, *options):
+        for job in jobs:
+            if not times:
+                raise KeyboardInterrupt
+            yield job, timed(times.pop(0))
+
+    monkeypatch.setattr(measuring, "run", measure)
+    monkeypatch.setattr(measuring, "survey", lambda: (RUN, ["jaxfused", "xla"]))
+    return times
+
+
+def test_a_run_that_is_cut_off_can_be_resumed_and_repeated(times, tmp_path, capsys):
+    def stored():
+        case = Results.load(path).cases["rms_norm 32x4096"]
+        return [result["us"] for direction in case.values() for result in direction.values()]
+
+    path = tmp_path / "new" / "other.json"
+    argv = ["run", "--only", "^rms_norm 32x4096$", "--output", str(path.parent), "--name", "other"]
+    times += [1, 2, 3]
+    with pytest.raises(KeyboardInterrupt):
+        command.main(argv)
+    command.main(["show", str(path)])
+    assert "2.0 / -" in capsys.readouterr().out
+    times += [4]
+    command.main([*argv, "--resume"])
+    assert stored() == [1, 2, 3, 4]
+    times += [5, 6]
+    command.main([*argv, "--providers", "jaxfused"])
+    assert stored() == [5, 2, 6, 4]
+
+    Results([dataclasses.replace(RUN, card="another card")]).save(path)
+    with pytest.raises(SystemExit):
+        command.main(argv)
+    assert "times of another card" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "argv", [["--only", "no such case"], ["--only", "("], ["--providers", "liger"]], ids=str
+)
+def test_the_command_refuses_a_selection_of_nothing(argv, times, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["run", *argv])
+    assert argv[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_merged_results_name_their_runs(tmp_path, capsys):
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    results_with(HEAD, "train", jaxfused=timed(25_000), cce=timed(46_000)).save(old)
+    results_with(HEAD, "train", LATER, jaxfused=timed(23_000), floor=timed(20_000)).save(new)
+    command.main(["merge", str(new), str(old)])
+    merged = Results.load(old)
+    dates = {
+        name: merged.runs[x["run"]].date for name, x in merged.cases[HEAD.name]["train"].items()
+    }
+    assert dates == dict(jaxfused=LATER.date, cce=RUN.date, floor=LATER.date)
+    assert [row[2:] for row in tables.targets(targets.outcomes(merged, [HEAD]))[1:]] == [
+        ["Time over Floor", "1.15x", "1.12x", "missed"],
+        ["Speed over best peer", "2.00x†", "1.00x", "met"],
+    ]
+    assert tables.time(merged, HEAD, "train", "cce") == "46.00 ms†"
 
 
 @pytest.mark.parametrize(
@@ -33,32 +154,27 @@ def save_models(path):
         (timed(185), "5", 0, "0 of"),
         (timed(90), "2", 0, "0 of"),
         (timed(90, status="wrong"), "2", 1, "Another 1 have no valid result"),
-        ({}, "2", 1, "Another 1 have no valid result"),
     ],
 )
-def test_a_comparison_fails_on_a_slower_or_missing_time(
+def test_a_comparison_fails_on_a_slower_or_wrong_result(
     result, within, status, words, tmp_path, capsys
 ):
     old, new = tmp_path / "old.json", tmp_path / "new.json"
-    run = whole_run(names=["jaxfused"])
-    run.save(old)
-    run.add(Job(SOFTMAX, "jaxfused", "train"), result)
-    run.save(new)
-    assert compare.main([str(old), str(new), "--within", within]) == status
+    all_rows(names=["jaxfused"]).save(old)
+    results_with(SOFTMAX, "train", jaxfused=result).save(new)
+    assert command.main(["compare", str(old), str(new), "--within", within]) == status
     printed = capsys.readouterr().out
     assert words in printed
     assert (SOFTMAX.name in printed) == bool(status)
 
 
-def test_the_wall_clock_is_not_asked_about_short_kernels():
-    old, new = whole_run(names=["jaxfused"]), whole_run(names=["jaxfused"])
-    old.add(Job(SOFTMAX, "jaxfused", "train"), {"status": "ok", "us": 5.0})
-    profiled = compare.pairs(old, new)
-    new.environment = new.environment | {"timer": "wall clock"}
-    resolved = compare.pairs(old, new)
-    left_out = [pair for pair in profiled if pair not in resolved]
-    assert (SOFTMAX, "train") in [(pair.case, pair.direction) for pair in left_out]
-    assert all(pair.old < compare.SHORTEST_BY_WALL_CLOCK for pair in left_out)
+@pytest.mark.parametrize(
+    ("timer", "us", "count"), [("CUPTI", 5, 1), ("wall clock", 5, 0), ("wall clock", 180, 1)]
+)
+def test_the_wall_clock_is_not_asked_about_short_kernels(timer, us, count):
+    old = results_with(SOFTMAX, "train", jaxfused=timed(us))
+    new = results_with(SOFTMAX, "train", dataclasses.replace(RUN, timer=timer), jaxfused=timed(200))
+    assert len(compare.pairs(old, new, ROWS, "jaxfused")) == count
 
 
 def test_the_estimate_follows_its_formula():
@@ -67,74 +183,40 @@ def test_the_estimate_follows_its_formula():
     assert estimate.all_reduce_us(450_000, 2) == pytest.approx(8 + 1)
     # A card has 16 times the measured logits, and exchanges 786 kB.
     row = ["262,144", "8", "8", "33", "2913 / 2913", "5793 / 5793", "1.99x / 1.99x"]
-    assert row in estimate.table(whole_run())
-    assert estimate.table(Run(ENVIRONMENT, CEILING))[1:] == []
+    assert row in estimate.table(all_rows())
+    assert estimate.table(Results([RUN]))[1:] == []
 
 
 def test_the_report_writes_both_pages_and_draws_the_charts(tmp_path):
-    run = whole_run()
-    run.add(Job(SOFTMAX, "liger", "train"), providers.failure(ValueError("too\nwide")))
-    run.add(Job(SOFTMAX, "liger", "forward"), timed(170))
-    run.save(tmp_path / "gpu.json")
-    run.save(tmp_path / "gpu-partial.json")
-    whole_run(198, ["jaxfused", "xla"]).save(tmp_path / "newer.json")
-    save_models(tmp_path / "models.json")
-    page = tmp_path / "benchmarks.md"
-    names = ("headlines", "losses", "runs", "models")
+    results = all_rows()
+    results.add(Job(SOFTMAX, "liger", "train"), measuring.failed("too wide"), RUN)
+    results.add(Job(SOFTMAX, "liger", "forward"), timed(170), RUN)
+    results.add(Job(HEAD, "jaxfused", "train"), timed(22_000, temp_bytes=2**31), RUN)
+    results.save(tmp_path / "h100.json")
+    results.save(tmp_path / "latest.json")
+    all_rows(198, ["jaxfused", "xla"]).save(tmp_path / "newer.json")
+    page, names = tmp_path / "benchmarks.md", ("headlines", "losses", "files", "loss-head")
     page.write_text(
         "".join(f"Prose.\n<!-- bench:{n} -->\nstale\n<!-- /bench:{n} -->\n" for n in names)
     )
 
-    report.main(["--results", str(tmp_path), "--docs", str(tmp_path)])
-    text, full = page.read_text(), (tmp_path / "README.md").read_text()
+    command.main(["report", "--results", str(tmp_path), "--docs", str(tmp_path)])
+    text, full = page.read_text(), (tmp_path / "results.md").read_text()
     assert text.count("Prose.") == len(names)
     assert "stale" not in text
-    assert "partial" not in text + full
+    assert "latest" not in text + full
     assert "| `top_k` | 4 | - | - | 2.00x | 2.0x |" in text
-    assert "| softmax 32768x4096 | 180 against 170 (liger) | - |" in text
-    assert "| `newer` | a card | 0 | triton |" in text
-    assert "| GPT | train | 3.00 | 2.00 | 1.50x | 8.00 | 6.00 | 1.15x | met |" in text
-    assert "| softmax 32768x4096 | 180 / 180 | 360 / 360 | 170 liger / 360 torch | 98% /" in full
-    assert "| liger | train | failed: ValueError: too wide |" in full
+    assert "| softmax 32768x4096 | forward | 180 | Liger | 170 |" in text
+    assert f"| {HEAD.name} | 22.00 ms, 2.00 GiB |" in text
+    assert "| `newer` |" in text
+    assert "| train | liger | failed: too wide |" in full
     assert "The median change is +10.0%." in full
     for name in ("benchmark.png", "ceiling.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
-def test_further_runs_have_sections_of_their_own(tmp_path):
-    whole_run().save(tmp_path / "gpu.json")
-    few, head = Run(ENVIRONMENT, CEILING), Run(ENVIRONMENT, CEILING)
-    for direction in ("forward", "train"):
-        few.add(Job(SOFTMAX, "jaxfused", direction), timed(180, implementation="triton"))
-    few.save(tmp_path / "few.json")
-    head.add(Job(HEAD, "floor", HEAD.direction), timed(21_000))
-    head.add(Job(HEAD, "xla", HEAD.direction), providers.failure("out of memory"))
-    head.save(tmp_path / "head.json")
-    save_models(tmp_path / "models-newer.json")
-
-    sections = pages.full_page(pages.Stored.load(tmp_path)).split("\n## Run ")[1:]
-    by_name = dict(section.split("\n", 1) for section in sections)
-    assert by_name.keys() == {"few", "head", "models-newer"}
-    assert f"| {HEAD.name} | 21.00 |" in by_name["head"]
-    assert "failed: out of memory" in by_name["head"]
-    assert "| GPT | train | 3.00 | 2.00 | 1.50x |" in by_name["models-newer"]
-    assert "0 of 2 times" in by_name["few"]
-    assert "no valid result" not in by_name["few"]
-
-
 def test_the_pages_show_the_stored_results():
-    """If not, run `python -m bench.report`."""
-    stored = pages.Stored.load(results.DIRECTORY)
-    text = (report.DOCS / "benchmarks.md").read_text()
-    assert report.fill(text, pages.summary_sections(stored)) == text
-    assert (results.DIRECTORY / "README.md").read_text() == pages.full_page(stored)
-
-
-def test_a_run_that_was_cut_short_still_has_its_pages():
-    run = Run(ENVIRONMENT, CEILING, {name: {} for name in CASES})
-    run.add(Job(SOFTMAX, "xla", "forward"), timed(187))
-    _, *rows = tables.table(run, gpu_cases(), "XLA", "Over XLA", "Result")
-    assert [SOFTMAX.name, "187 / -", "-", "-"] in rows
-    stored = pages.Stored(run, None, None, {"other": run})
-    assert pages.summary_sections(stored)["losses"] == "None."
-    assert "187 / -" in pages.full_page(stored)
+    """If not, run `python -m bench report`."""
+    stored, text = pages.load(DIRECTORY), (pages.DOCS / "benchmarks.md").read_text()
+    assert pages.fill(text, pages.sections(stored)) == text
+    assert (pages.DOCS / "results.md").read_text() == pages.full_page(stored)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bench.case import BEATS_PEERS, TIES_XLA, Case, Operand, ceiling, rows_of
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, only_x, passes
+from bench.case import Case, Op, Operand
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import BEATS_PEERS, TIES_XLA, ceiling, passes, rows_of, with_labels
 
 
 def _cross_entropy(
@@ -36,10 +36,6 @@ def _liger_cross_entropy(x: Tensor, labels: Tensor) -> tuple[Tensor]:
     return ops.LigerCrossEntropyFunction.apply(x, labels, *options)[:1]
 
 
-def _operands(case: Case) -> dict[str, Operand]:
-    return only_x(case) | {"labels": Operand(case.shape[:-1], "int32", high=case.shape[-1])}
-
-
 def _cotangents(case: Case) -> tuple[Operand, ...]:
     return (Operand(case.shape[:-1], "float32"),)
 
@@ -66,7 +62,7 @@ CROSS_ENTROPY = Op(
     cases=_cases,
     floor_bytes=passes(x=(1, 2), where=(1, 1)),
     note="1 + 2 passes, and a mask once each way. A shared `where` is one row of classes for all.",
-    operands=_operands,
+    operands=with_labels,
     cotangents=_cotangents,
     chart={"cross_entropy 1046x128256": "cross-entropy, 128,256 classes"},
 )

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from bench.case import BEATS_PEERS, MAIN, NEVER_SLOWER, Case, Operand, ceiling, rows_of
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, only_x, passes
+from bench.case import Case, Op, Operand, only_x
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import BEATS_PEERS, MAIN, NEVER_SLOWER, ceiling, passes, rows_of
 from bench.ops.rms_norm import EPSILON, scale_of, tokamax_norm, twice_like_x, with_residual
 
 TARGETS = ceiling(0.95, 0.9) + NEVER_SLOWER + BEATS_PEERS
@@ -38,7 +37,7 @@ _tokamax_layer_norm = functools.partial(tokamax_norm, subtract_mean=True)
 
 
 def _after_sum(
-    norm: Callable[..., Any], x: jax.Array, residual: jax.Array, **weights: jax.Array
+    norm: Callable[..., jax.Array], x: jax.Array, residual: jax.Array, **weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     total = x + residual
     return norm(total, **weights), total

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bench.case import BEATS_PEERS, TIES_XLA, Case, Operand, ceiling, rows_of
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, only_x, passes
+from bench.case import Case, Op, Operand
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import BEATS_PEERS, TIES_XLA, ceiling, passes, rows_of, with_labels
 
 
 def _log_probs(x: jax.Array, labels: jax.Array, temperature: float = 1.0) -> tuple[jax.Array, ...]:
@@ -23,10 +23,6 @@ def _torch_log_probs(x: Tensor, labels: Tensor, temperature: float = 1.0) -> tup
     logsumexp = logits.logsumexp(-1)
     logs = logits - logsumexp[:, None]
     return logs.gather(-1, labels[:, None])[:, 0], -(logs.exp() * logs).sum(-1), logsumexp
-
-
-def _operands(case: Case) -> dict[str, Operand]:
-    return only_x(case) | {"labels": Operand(case.shape[:-1], "int32", high=case.shape[-1])}
 
 
 def _cotangents(case: Case) -> tuple[Operand, ...]:
@@ -50,6 +46,6 @@ LOG_PROBS = Op(
     cases=_cases,
     floor_bytes=passes(x=(1, 2)),
     note="1 + 2 passes. All three results have a cotangent.",
-    operands=_operands,
+    operands=with_labels,
     cotangents=_cotangents,
 )

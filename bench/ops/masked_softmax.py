@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from bench.case import MAIN, TIES_XLA, Case, Operand, ceiling
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor
+from bench.case import Case, Op, Operand
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import MAIN, TIES_XLA, ceiling
 from bench.ops.softmax import torch_softmax
 
 
@@ -93,7 +92,7 @@ def _cases(op: Op) -> Iterator[Case]:
     yield Case(op, scores, label="causal", options=causal, targets=plain, **MAIN)
     yield Case(op, scores, label="padding", extras=dict(mask=padding), targets=plain)
 
-    combinations: dict[str, tuple[dict[str, Any], dict[str, Operand]]] = {
+    combinations: dict[str, tuple[dict[str, object], dict[str, Operand]]] = {
         "causal mask": (dict(causal, scale=0.125), dict(mask=mask)),
         "bias": ({}, dict(bias=bias)),
         "causal bias": (causal, dict(bias=bias)),

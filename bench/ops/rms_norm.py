@@ -6,9 +6,9 @@ import functools
 import logging
 from collections.abc import Iterator
 
-from bench.case import MAIN, TIES_XLA, Case, Operand, ceiling, middle_axes, rows_of
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, like_x, only_x, passes
+from bench.case import Case, Op, Operand, like_x, only_x
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import MAIN, TIES_XLA, ceiling, middle_axes, passes, rows_of
 
 EPSILON = 1e-6
 # Liger's offset, casting in float32 throughout, and no writing over the cotangent.

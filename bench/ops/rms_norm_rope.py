@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bench.case import Case, Operand, ceiling
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, passes
+from bench.case import Case, Op, Operand
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import ceiling, passes
 from bench.ops.rms_norm import EPSILON, with_scale
 
 

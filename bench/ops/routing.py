@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from bench.case import MAIN, NEVER_SLOWER, Case, Operand, Target, speedup
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, passes
+import numpy as np
+
+from bench.case import Case, Op, Operand, Target
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import MAIN, NEVER_SLOWER, passes, speedup
 
 # Experts and options.
-ROUTERS: dict[str, tuple[int, dict[str, Any]]] = {
+ROUTERS: dict[str, tuple[int, dict[str, object]]] = {
     "Mixtral": (8, dict(k=2)),
     "gpt-oss": (128, dict(k=4)),
     "Qwen3": (128, dict(k=8)),
@@ -52,8 +53,8 @@ def _routing(
     scale: float = 1.0,
     by_argmax: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    top_k: Any = _top_k_by_argmax if by_argmax else jax.lax.top_k
-    activation: Any = jax.nn.softmax if score == "softmax" else jax.nn.sigmoid
+    top_k = _top_k_by_argmax if by_argmax else jax.lax.top_k
+    activation = jax.nn.softmax if score == "softmax" else jax.nn.sigmoid
     if selection_bias is not None:
         scores = activation(x.astype(jnp.float32))
         ranking = jax.lax.stop_gradient(scores) + selection_bias
@@ -81,7 +82,7 @@ def _routing_cotangents(case: Case) -> tuple[Operand, ...]:
 
 
 def _router(
-    op: Op, name: str, tokens: int, dtype: str, targets: tuple[Target, ...], **flags: Any
+    op: Op, name: str, tokens: int, dtype: str, targets: tuple[Target, ...], **flags: bool
 ) -> Case:
     experts, options = ROUTERS[name]
     bias = Operand((experts,), "float32", deviation=0.05)
@@ -93,7 +94,7 @@ def _router(
 
 def _routing_cases(op: Op) -> Iterator[Case]:
     one_launch = (Target("forward", "launches", 1),)
-    top_8: dict[str, Any] = dict(dtype="float32", label="k=8", options=dict(k=8))
+    top_8: dict[str, object] = dict(dtype="float32", label="k=8", options=dict(k=8))
     yield Case(op, (16384, 256), targets=speedup(9, 6), **top_8, **MAIN)
     for name in ROUTERS:
         flags = MAIN if name in ("Mixtral", "gpt-oss", "Qwen3.5") else {}
@@ -114,9 +115,8 @@ def _dispatch_plan(x: jax.Array, num_experts: int) -> tuple[jax.Array, ...]:
     return jnp.bincount(x.ravel(), length=num_experts), jnp.argsort(x.ravel(), stable=True)
 
 
-def _with_inverse_order(plan: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    order = jax.device_get(plan[1])
-    return (*plan, jax.device_put(order.argsort().astype(order.dtype)))
+def _with_inverse_order(plan: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    return (*plan, plan[1].argsort())
 
 
 def _plan_operands(case: Case) -> dict[str, Operand]:
@@ -124,7 +124,7 @@ def _plan_operands(case: Case) -> dict[str, Operand]:
 
 
 def _plan_cases(op: Op) -> Iterator[Case]:
-    options, targets = dict(num_experts=256), (Target("forward", "speedup", 2),)
+    options, targets = dict(num_experts=256), (Target("forward", "speedup", 2, "xla"),)
     yield Case(op, (16384, 8), "int32", "256 experts", options, targets=targets, cold=True)
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from bench.case import Case, Operand, Target
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, passes
+from bench.case import Case, Op, Operand, Target
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import passes
 
 # Of the normal logits. At 151,936 classes a nucleus of 0.9 holds some tens of tokens, or 90,000.
 _DEVIATIONS = {"peaked": 5.0, "flat": 1.0}
@@ -30,12 +29,12 @@ _TRACED_BUT_OFF = _TRACED | dict(
 def _by_sorting(
     key: jax.Array,
     x: jax.Array,
-    temperature: Any = 1.0,
-    top_k: Any = None,
-    top_p: Any = None,
-    min_p: Any = None,
+    temperature: jax.Array | float = 1.0,
+    top_k: jax.Array | float | None = None,
+    top_p: jax.Array | float | None = None,
+    min_p: jax.Array | float | None = None,
 ) -> jax.Array:
-    def per_row(option: Any) -> jax.Array:
+    def per_row(option: jax.Array | float) -> jax.Array:
         return jnp.asarray(option)[..., None]
 
     logits = x.astype(jnp.float32) / per_row(temperature)
@@ -65,11 +64,15 @@ def _flashinfer(
     return (sampling.top_p_sampling_from_probs(probabilities, top_p),)
 
 
-def _key_first(function: Callable[..., Any], x: Any, key: Any, **options: Any) -> Any:
+def _key_first(
+    function: Callable[..., jax.Array], x: jax.Array, key: jax.Array, **options: object
+) -> jax.Array:
     return function(key, x, **options)
 
 
-def _implausible(tokens: np.ndarray, x: np.ndarray, key: Any, **given: Any) -> str | None:
+def _implausible(
+    tokens: np.ndarray, x: np.ndarray, key: np.ndarray, **given: np.ndarray | float
+) -> str | None:
     """Each token must be in its row's kept set, and together they must be spread over them."""
     defaults = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
     options = [np.broadcast_to(given.get(name, off), len(x)) for name, off in defaults.items()]
@@ -93,11 +96,11 @@ def _implausible(tokens: np.ndarray, x: np.ndarray, key: Any, **given: Any) -> s
 
 def _operands(case: Case) -> dict[str, Operand]:
     x = Operand(case.shape, case.dtype, deviation=_DEVIATIONS[case.label.split()[0]])
-    return {"x": x, "key": Operand((2,), "uint32", high=2**32)}
+    return {"x": x, "key": Operand((2,), "uint32", high=2**31 - 1)}
 
 
 def _cases(op: Op) -> Iterator[Case]:
-    kinds: dict[str, dict[str, Any]] = {
+    kinds: dict[str, dict[str, object]] = {
         "top-p": dict(options=dict(top_p=0.9), peers=True),
         "all traced": dict(extras=_TRACED),
         "all traced, two off": dict(extras=_TRACED_BUT_OFF),
@@ -120,7 +123,7 @@ def _cases(op: Op) -> Iterator[Case]:
         ("temperature", (8, 262144), "float32", ["flat"], 1),
     ):
         for spread in spreads:
-            targets = (Target("forward", "speedup", factor),)
+            targets = (Target("forward", "speedup", factor, "xla"),)
             case = Case(op, shape, dtype, f"{spread} {kind}", targets=targets, **kinds[kind])
             yield dataclasses.replace(case, cold=(spread, factor) == ("flat", 15))
 

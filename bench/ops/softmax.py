@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from bench.case import (
+from bench.case import Case, Op, Operand
+from bench.lazy import Tensor, jax, jnp
+from bench.ops.common import (
     BEATS_PEERS,
     MAIN,
     NEVER_SLOWER,
     TIES_XLA,
-    Case,
-    Operand,
     ceiling,
     middle_axes,
+    passes,
     rows_of,
 )
-from bench.lazy import jax, jnp
-from bench.ops.record import Op, Tensor, passes
 
 NARROW = ceiling(0.95, 0.95)
 ODD = ceiling(0.75, 0.75)
@@ -26,11 +24,11 @@ WIDE = ceiling(0.88, 0.8) + BEATS_PEERS
 WIDE_ODD = ceiling(0.65, 0.65) + BEATS_PEERS
 
 
-def _softmax(x: jax.Array, **options: Any) -> jax.Array:
+def _softmax(x: jax.Array, **options: object) -> jax.Array:
     return jax.nn.softmax(x.astype(jnp.float32), **options).astype(x.dtype)
 
 
-def _log_softmax(x: jax.Array, **options: Any) -> jax.Array:
+def _log_softmax(x: jax.Array, **options: object) -> jax.Array:
     return jax.nn.log_softmax(x.astype(jnp.float32), **options).astype(x.dtype)
 
 

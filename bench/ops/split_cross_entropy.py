@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from bench.case import Case, ceiling, rows_of
+from bench.case import Case, Op
 from bench.lazy import jax, jnp
+from bench.ops.common import ceiling, rows_of
 from bench.ops.cross_entropy import CROSS_ENTROPY
-from bench.ops.record import Op
 
 AXIS = "model"
 VOCABULARIES = (151936, 262144)
@@ -26,7 +25,7 @@ def _split_cross_entropy(x: jax.Array, labels: jax.Array, axis_name: str) -> jax
     return jnp.log(total) + peak - target
 
 
-def _in_shard_map(function: Callable[..., Any], x: jax.Array, labels: jax.Array) -> jax.Array:
+def _in_shard_map(function: Callable[..., jax.Array], x: jax.Array, labels: jax.Array) -> jax.Array:
     from jaxfused._dispatch.row_op import RowOp
 
     # Otherwise an axis of one device is dropped, and the row runs unsplit.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bench.case import Case, Target
+from bench.case import Case, Op, Target
 from bench.lazy import jax
-from bench.ops.record import Op, passes
+from bench.ops.common import passes
 
 
 def _top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -20,7 +20,7 @@ def _cases(op: Op) -> Iterator[Case]:
         ((8, 128256), "float32", 256, 1 / 1.03),
         ((4096, 1000), "float32", 5, 1 / 1.03),
     ):
-        targets = (Target("forward", "speedup", factor),)
+        targets = (Target("forward", "speedup", factor, "xla"),)
         yield Case(op, shape, dtype, f"k={k}", dict(k=k), targets=targets, cold=factor == 20)
 
 

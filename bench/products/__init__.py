@@ -1,1 +1,0 @@
-"""The benchmark of the ops that multiply matrices: the loss head and the experts."""
