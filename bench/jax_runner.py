@@ -158,9 +158,9 @@ class Runner:
             options = options | UNTUNED
         self.known.setdefault(job.key, {})
         try:
-            lowered = jax.jit(function_of(job)).lower(*arguments_of(job, _spec))
-            self.programs[job.key] = self.pool.submit(lowered.compile, options)
-            self.outputs[job.key] = lowered.out_info
+            traced = jax.jit(function_of(job)).trace(*arguments_of(job, _spec))
+            self.programs[job.key] = self.pool.submit(traced.lower().compile, options)
+            self.outputs[job.key] = traced.out_info
         except Exception as error:
             self.programs[job.key] = futures.Future()
             self.programs[job.key].set_exception(error)

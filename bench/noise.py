@@ -21,7 +21,7 @@ EIGHTIETH_PERCENTILE = 0.8416
 
 @functools.cache
 def normals() -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(TABLE_SIZE, np.float32)
+    return np.random.default_rng(9).standard_normal(TABLE_SIZE, np.float32)
 
 
 def scramble(index: Array, seed: int) -> Array:
