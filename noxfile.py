@@ -51,13 +51,20 @@ def tests(session: nox.Session, jax: str) -> None:
 def triton(session: nox.Session, pair: tuple[str, str]) -> None:
     """Lower every op's kernels through jax-triton, with warnings as errors."""
     # jax-triton needs the CUDA plugin's wheel to lower a kernel, but not CUDA's libraries.
-    session.install("-e", ".[triton]", *pair, "jax==0.11.2", "jax-cuda13-plugin==0.11.2", "pytest")
+    session.install("-e", ".[test]", *pair, "jax==0.11.2", "jax-cuda13-plugin==0.11.2")
     session.run(
         "pytest",
         "tests/test_self_check.py::test_every_case_lowers_for_an_h100[triton]",
         "tests/dispatch/test_imports.py::test_jax_triton_takes_over_without_pallas_triton",
         env={"JAX_PLATFORMS": "cpu", "PYTHONWARNINGS": "error"},
     )
+
+
+@nox.session(python=PYTHON)
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and fail on any warning."""
+    session.install("-e", ".[docs]")
+    session.run("mkdocs", "build", "--strict")
 
 
 @nox.session(python=PYTHON)

@@ -1,5 +1,9 @@
-"""Sets up the devices, and runs each test on every back end that this machine has."""
+"""Sets up the devices, and gives each test the back ends that this machine has.
 
+`selection.py` says which of the resulting cases run by default.
+"""
+
+import gc
 import os
 
 import jax
@@ -7,7 +11,7 @@ import pytest
 
 # These are read when JAX starts its devices, which importing tests.support does.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-# Tuning a product takes seconds, and each of the tests' runs once.
+# Tuning a product takes seconds, and the tests run each of theirs only once.
 _UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 os.environ["XLA_FLAGS"] = f"{_UNTUNED} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
@@ -38,6 +42,17 @@ def pytest_collection_modifyitems(config, items):
     kept = selection.chosen(items)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def pytest_collection_finish():
+    # Tracing makes millions of objects, and by default Python spends a quarter of the suite's
+    # time searching them, and all the imported modules, for cycles.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton reports its frozen objects as leaks.
 
 
 def pytest_runtest_setup(item):

@@ -7,10 +7,11 @@ need one value to show and not a certain combination, so the default suite runs 
    test with 9 options and 3 dtypes runs 9 of its 27 cases on a back end.
 2. `pallas_triton`, where it is not the default, gets one case, since it runs the kernels that
    `triton` has just run.
-3. A test that is marked `all_cases` keeps its whole grid.
+3. A test that is marked `all_cases` keeps its whole grid, and a case that is marked `exhaustive`
+   is left out.
 
 A combination that matters belongs in one `parametrize` list, as `("dtype", "width")`, or under
-the mark. The choice depends only on the order of the lists, so it is the same on every run.
+`all_cases`. The choice depends only on the order of the lists, so it is the same on every run.
 """
 
 import collections
@@ -24,11 +25,13 @@ def chosen(items):
     """Return those of pytest's items that the default suite runs."""
     groups = collections.defaultdict(list)
     for item in items:
-        groups[item.nodeid.partition("[")[0], _backend(item)].append(item)
+        if not item.get_closest_marker("exhaustive"):
+            test = item.nodeid.partition("[")[0]
+            groups[test, _backend(item)].append(item)
     kept = set()
     for (_, backend), cases in groups.items():
         kept.update(case for case in cases if case.get_closest_marker("all_cases"))
-        if backend == "pallas_triton" != DEFAULT:
+        if backend == "pallas_triton" and backend != DEFAULT:
             kept.add(cases[0])
         else:
             kept.update(covering({case: _entries(case) for case in cases}))

@@ -19,7 +19,8 @@ def test_grid(implementation, rows, options, dtype): ...
 @pytest.mark.parametrize("b", [1, 2])
 def test_marked(a, b): ...
 
-def test_plain(): ...
+@pytest.mark.parametrize("a", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_plain(a): ...
 """
 
 
@@ -32,7 +33,7 @@ def test_a_covering_set_is_as_long_as_the_longest_list(sizes):
 
 
 def test_every_entry_runs_on_a_kernel_and_marked_tests_stay_whole(pytester):
-    pytester.makeini("[pytest]\nmarkers = all_cases")
+    pytester.makeini("[pytest]\nmarkers =\n all_cases\n exhaustive")
     kept = selection.chosen(pytester.getitems(TESTS))
     names = [item.originalname for item in kept]
     assert [names.count(name) for name in ("test_grid", "test_marked", "test_plain")] == [8, 4, 1]

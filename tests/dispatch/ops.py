@@ -194,5 +194,26 @@ FUNCTIONS = list({op.name: op for op in reversed(WITH_KERNEL)}.values())[::-1]
 DIFFERENTIABLE_FUNCTIONS = [op for op in FUNCTIONS if op.differentiable]
 
 
+# Between them, these have an offset for each shard's rows, a gradient that is summed over rows,
+# integer results, an integer operand, a forward pass that makes the gradients, and many steps.
+TYPICAL = (
+    "masked_softmax_causal",
+    "rms_norm",
+    "top_k_routing",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "mixture_of_experts",
+)
+
+
 def for_each(ops):
     return pytest.mark.parametrize("op", ops, ids=lambda op: op.id)
+
+
+def for_typical(ops):
+    """For a test of code that all ops share. The other ops run under `--exhaustive`."""
+    cases = [
+        pytest.param(op, id=op.id, marks=() if op.id in TYPICAL else pytest.mark.exhaustive)
+        for op in ops
+    ]
+    return pytest.mark.parametrize("op", cases)

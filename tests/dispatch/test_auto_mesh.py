@@ -30,6 +30,8 @@ from tests.dispatch.programs import (
 from tests.frameworks import Pair, nn, nnx
 from tests.support import normal
 
+pytestmark = pytest.mark.internals
+
 SOME = [BY_ID[name] for name in ("layer_norm", "cross_entropy", "top_k_routing")]
 NORM = BY_ID["rms_norm"]
 SHARD = (2, 5, 12)

@@ -10,7 +10,7 @@ import jaxfused
 from jaxfused._dispatch import compat
 from jaxfused._dispatch.backends import BACKENDS
 from jaxfused._kernels import cards
-from tests.dispatch.ops import FUNCTIONS, for_each
+from tests.dispatch.ops import FUNCTIONS, for_each, for_typical
 from tests.dispatch.programs import (
     abstract_device,
     both_directions_on,
@@ -110,7 +110,7 @@ def test_a_named_back_end_raises_instead_of_falling_back(name, x, options, cause
 
 
 @each_device_without_kernels
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_other_devices_get_xla_and_a_reason(op, kind, platform, cause):
     with abstract_device(kind, platform):
         records = jaxfused.explain(fused_program(op, None), *op.inputs())

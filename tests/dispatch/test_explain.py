@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import jaxfused
-from tests.dispatch.ops import DIFFERENTIABLE, OPS, for_each
+from tests.dispatch.ops import DIFFERENTIABLE, OPS, for_typical
 from tests.dispatch.programs import both_directions_on, fused_program, ran
 from tests.support import DEFAULT, KERNEL, ON_GPU, abstract_h100, normal
+
+pytestmark = pytest.mark.internals
 
 X = normal((4, 24))
 SCALE = normal(24)
@@ -24,14 +26,14 @@ def names(records):
     return [record.op for record in records]
 
 
-@for_each(OPS)
+@for_typical(OPS)
 def test_forward_and_backward_records(op):
     with abstract_h100():
         records = jaxfused.explain(fused_program(op, None), *op.inputs())
     assert ran(records) == both_directions_on(op, DEFAULT)
 
 
-@for_each(DIFFERENTIABLE)
+@for_typical(DIFFERENTIABLE)
 def test_a_record_describes_the_main_operand(op):
     x, *others = op.inputs()
     (record,) = jaxfused.explain(op.call(None), x.astype(jnp.bfloat16), *others)

@@ -24,6 +24,8 @@ from tests.support import (
     normal,
 )
 
+pytestmark = pytest.mark.internals
+
 X = normal((4, 24))
 needs_pallas_triton = pytest.mark.skipif(not HAS_PALLAS_TRITON, reason="needs Pallas-Triton")
 needs_jax_triton = pytest.mark.skipif(

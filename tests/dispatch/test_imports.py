@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.dispatch.children import output_of, start_python
-from tests.dispatch.ops import OPS
-from tests.support import TRITON_BACKENDS
+from tests.dispatch.ops import OPS, TYPICAL
+from tests.support import HAS_PALLAS_TRITON, TRITON_BACKENDS
 
 PALLAS_TRITON = "jax.experimental.pallas.triton"
 HEAVY = {"flax", "haiku", "optax", "torch", "triton", "jax_triton", "jax.experimental.pallas"}
@@ -15,12 +15,12 @@ HEAVY = {"flax", "haiku", "optax", "torch", "triton", "jax_triton", "jax.experim
 LOWER_EVERYTHING = """
 import jax
 import jaxfused
-from tests.dispatch.ops import FUNCTIONS
+from tests.dispatch.ops import OPS, TYPICAL
 from tests.dispatch.programs import fused_program, launches, lower_for_h100
 from tests.support import stand_in_for_jax_triton
 
 stand_in_for_jax_triton()
-for op in FUNCTIONS:
+for op in (op for op in OPS if op.id in TYPICAL):
     assert launches(lower_for_h100(fused_program(op, None), *op.inputs()))
     jax.jit(fused_program(op, None)).lower(*op.inputs())
 
@@ -32,7 +32,9 @@ assert launches(lower_for_h100(jax.grad(lambda x: jaxfused.log_softmax(x)[0, 0])
 def choices_without(*modules):
     (output,) = output_of(start_python("-m", "tests.dispatch.without_modules", *modules))
     choices, warned = json.loads(output.splitlines()[-1])
-    assert [name for name, _, _ in choices] == [name for op in OPS for name in op.directions]
+    assert [name for name, _, _ in choices] == [
+        name for op in OPS if op.id in TYPICAL for name in op.directions
+    ]
     return choices, warned
 
 
@@ -45,6 +47,7 @@ def test_import_starts_no_device_and_loads_no_framework_or_kernel_language():
     assert not modules & HEAVY
 
 
+@pytest.mark.internals
 def test_no_warning_in_a_fresh_process():
     output_of(start_python("-W", "error", "-c", LOWER_EVERYTHING, JAX_PLATFORMS="cpu"))
 
@@ -56,6 +59,15 @@ def test_xla_takes_over_without_pallas_triton_and_jax_triton():
         assert "jaxfused[triton]" in reason
     assert len(warned) == 1
     assert "install jaxfused[cuda13]" in warned[0]
+
+
+@pytest.mark.internals
+@pytest.mark.skipif(not HAS_PALLAS_TRITON, reason="needs Pallas-Triton")
+def test_pallas_triton_needs_no_triton_package():
+    """This is what the `cuda12-pallas` extra installs."""
+    choices, warned = choices_without("triton", "jax_triton")
+    assert {implementation for _, implementation, _ in choices} == {"pallas_triton"}
+    assert not warned
 
 
 @pytest.mark.skipif("triton" not in TRITON_BACKENDS, reason="needs jax-triton")

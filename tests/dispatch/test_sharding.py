@@ -29,6 +29,7 @@ from tests.dispatch.ops import (
     OPS,
     ROW_WISE,
     for_each,
+    for_typical,
 )
 from tests.dispatch.programs import (
     assert_same,
@@ -59,13 +60,13 @@ def test_explicit_mesh_keeps_rows_on_their_devices(op):
     assert found <= sums_for_shared_operands(op)
 
 
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_explicit_mesh_without_kernels(op):
     found = check_on_mesh(op, fused_program(op, None), cpu_mesh(EXPLICIT), ROWS)
     assert found <= sums_for_shared_operands(op)
 
 
-@for_each(ROW_WISE)
+@for_typical(ROW_WISE)
 def test_explicit_results_and_gradients_are_sharded_like_the_operands(op):
     mesh = cpu_mesh(EXPLICIT)
     inputs = sharded_inputs(op, mesh, ROWS)
@@ -85,12 +86,12 @@ def test_inside_shard_map(op, check_vma):
     assert found <= sums_for_shared_operands(op)
 
 
-@for_each(OPS)
+@for_typical(OPS)
 def test_auto_mesh_adds_no_collective_to_plain_jax(op):
     check_no_more_collectives_than_plain_jax(op, None, AUTO)
 
 
-@for_each(ROW_WISE)
+@for_typical(ROW_WISE)
 def test_auto_mesh_keeps_rows_on_their_devices(op):
     found = check_on_mesh(op, fused_program(op, "interpret"), cpu_mesh(AUTO), ROWS)
     assert found <= sums_for_shared_operands(op)
@@ -141,7 +142,8 @@ def test_a_mask_or_scale_split_unlike_the_main_operand(name, operand_specs, axis
     assert_same(actual, expected(op, op.inputs()))
 
 
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@pytest.mark.internals
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_manual_batch_with_explicit_queries(op):
     manual_batch = functools.partial(shard_mapped, op, layout=BATCH, axis_names={"data"})
     check_no_more_collectives_than_plain_jax(op, "interpret", EXPLICIT, manual_batch)
@@ -161,7 +163,8 @@ def test_mesh_with_one_explicit_and_one_auto_axis(op):
     assert found <= sums_for_shared_operands(op)
 
 
-@for_each(FUNCTIONS)
+@pytest.mark.internals
+@for_typical(FUNCTIONS)
 def test_vmap_over_a_sharded_axis(op):
     mesh = cpu_mesh(EXPLICIT)
     examples = [op.inputs(seed) for seed in range(8)]

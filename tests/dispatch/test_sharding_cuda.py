@@ -22,7 +22,13 @@ from tests.dispatch.meshes import (
     shard_mapped,
     sharded_inputs,
 )
-from tests.dispatch.ops import BY_ID, DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS, SIZES, for_each
+from tests.dispatch.ops import (
+    BY_ID,
+    DIFFERENTIABLE,
+    DIFFERENTIABLE_FUNCTIONS,
+    SIZES,
+    for_typical,
+)
 from tests.dispatch.programs import (
     both_directions_on,
     fused_program,
@@ -46,8 +52,9 @@ def explain_on_h100s(op, program, axis_types, layout):
         return jaxfused.explain(program, *abstract_inputs(op, mesh, layout))
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
-@for_each(DIFFERENTIABLE)
+@for_typical(DIFFERENTIABLE)
 def test_each_kernel_gets_one_shard(op, manual):
     call = shard_mapped(op, op.call(None), ROWS) if manual else op.call(None)
     program, mesh = with_gradients(op, call), h100_mesh(EXPLICIT)
@@ -63,7 +70,7 @@ def test_each_kernel_gets_one_shard(op, manual):
     assert "all_gather" not in text
 
 
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_an_abstract_auto_mesh_gets_xla_and_a_reason(op):
     records = explain_on_h100s(op, fused_program(op, None), AUTO, ROWS)
     assert ran(records) == both_directions_on(op, "xla")
@@ -86,7 +93,7 @@ def test_arrays_on_real_devices_under_an_abstract_h100():
     assert "adds an all-reduce of dscale over 8 devices" in records[1].reason
 
 
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_split_rows_get_kernels_and_no_gathering_is_called_the_fastest(op):
     program, mesh = fused_program(op, None), h100_mesh(EXPLICIT)
     records = explain_on_h100s(op, program, EXPLICIT, COLUMNS)
@@ -104,7 +111,7 @@ def test_split_rows_get_kernels_and_no_gathering_is_called_the_fastest(op):
 
 
 @pytest.mark.parametrize("layout", [ROWS, COLUMNS], ids=["rows", "columns"])
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_rows_of_several_warps_print_as_triton_under_a_mesh(op, layout):
     mesh = h100_mesh(EXPLICIT)
     inputs = abstract_inputs(op, mesh, layout, k=2048, h=1024)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxfused
 from tests.dispatch.all_ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS, FUNCTIONS, OPS
-from tests.dispatch.ops import MATRIX_SIZES, SIZES, for_each
+from tests.dispatch.ops import MATRIX_SIZES, SIZES, for_each, for_typical
 from tests.dispatch.programs import (
     assert_same,
     both_directions_on,
@@ -27,20 +27,22 @@ def scanned(fn):
     return lambda *stacked: jax.lax.scan(lambda _, inputs: (None, fn(*inputs)), None, stacked)[1]
 
 
-@for_each(DIFFERENTIABLE)
+@for_typical(DIFFERENTIABLE)
 def test_checkpoint(op):
     program = with_gradients(op, jax.checkpoint(op.call(KERNEL)))
     assert_same(jax.jit(program)(*op.inputs()), expected(op, op.inputs()))
 
 
-@for_each(OPS)
+@pytest.mark.internals
+@for_typical(OPS)
 def test_scan(op):
     steps = [op.inputs(seed) for seed in range(3)]
     program = with_gradients(op, scanned(op.call(KERNEL)))
     assert_same(jax.jit(program)(*stack(steps)), stack([expected(op, step) for step in steps]))
 
 
-@for_each(DIFFERENTIABLE)
+@pytest.mark.internals
+@for_typical(DIFFERENTIABLE)
 def test_backward_kernel_survives_checkpoint_inside_scan(op):
     program = with_gradients(op, scanned(jax.checkpoint(op.call(None))))
     kernels = cuda_kernels(program, *stack([op.inputs()] * 3))
@@ -48,7 +50,7 @@ def test_backward_kernel_survives_checkpoint_inside_scan(op):
 
 
 @pytest.mark.parametrize("wrap", [jax.checkpoint, scanned], ids=["checkpoint", "scan"])
-@for_each(DIFFERENTIABLE_FUNCTIONS)
+@for_typical(DIFFERENTIABLE_FUNCTIONS)
 def test_backward_kernel_survives(op, wrap):
     inputs = stack([op.inputs()] * 3) if wrap is scanned else op.inputs()
     with abstract_h100():
@@ -57,7 +59,7 @@ def test_backward_kernel_survives(op, wrap):
     assert set(ran(records)) >= set(both_directions_on(op, DEFAULT))
 
 
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_cond(op):
     def zeros(*inputs):
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(op.call(KERNEL), *inputs))
@@ -72,7 +74,7 @@ def test_cond(op):
     assert_same(program(False, op.inputs()), jax.tree.map(np.zeros_like, wanted))
 
 
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_disable_jit(op):
     with jax.disable_jit():
         actual = fused_program(op, KERNEL)(*op.inputs())
@@ -106,7 +108,7 @@ def test_strict_dtype_and_rank_promotion(op):
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_donation(op):
     donated = jax.device_put([x.copy() for x in op.inputs()])
     program = jax.jit(fused_program(op, KERNEL), donate_argnums=range(len(donated)))
@@ -154,7 +156,7 @@ def test_export_with_a_symbolic_width(op):
     assert_same(jax.jit(exported.call)(*op.inputs()), expected(op, op.inputs()))
 
 
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_export_with_fixed_shapes_passes_the_check_for_unstable_custom_calls(op):
     with abstract_h100():
         program = jax.jit(fused_program(op, None))
@@ -163,7 +165,7 @@ def test_export_with_fixed_shapes_passes_the_check_for_unstable_custom_calls(op)
 
 
 @pytest.mark.gpu
-@for_each(OPS)
+@for_typical(OPS)
 def test_arrays_on_the_cpu_of_a_gpu_host(op):
     cpu = jax.devices("cpu")[0]
     inputs = jax.device_put(op.inputs(), cpu)

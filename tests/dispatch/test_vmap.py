@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.dispatch.all_ops import OPS
-from tests.dispatch.ops import FUNCTIONS, for_each
+from tests.dispatch.ops import FUNCTIONS, for_typical
 from tests.dispatch.programs import (
     assert_same,
     expected,
@@ -35,7 +35,7 @@ def batch_one_operand(op, position):
     return examples, with_operands(shared, [position], [stack(values)]), tuple(in_axes)
 
 
-@for_each(OPS)
+@for_typical(OPS)
 def test_gradient_of_nested_vmap_over_first_and_last_axes(op):
     examples = [[op.inputs(3 * outer + inner) for inner in range(3)] for outer in range(2)]
     inputs = stack([stack(row, axis=-1) for row in examples])
@@ -64,7 +64,7 @@ def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, posit
     assert_same(jax.jit(program)(*inputs), (results, gradients))
 
 
-@for_each(FUNCTIONS)
+@for_typical(FUNCTIONS)
 def test_nested_vmap_adds_no_launch_and_no_loop(op):
     program = fused_program(op, None)
     alone = lower_for_h100(program, *op.inputs())

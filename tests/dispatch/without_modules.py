@@ -9,7 +9,7 @@ def main():
     import jax
 
     import jaxfused
-    from tests.dispatch.ops import OPS
+    from tests.dispatch.ops import OPS, TYPICAL
     from tests.dispatch.programs import assert_same, expected, fused_program
     from tests.support import abstract_h100, stand_in_for_jax_triton
 
@@ -20,7 +20,7 @@ def main():
     assert_same(interpreted, expected(softmax, softmax.inputs()))
 
     choices = []
-    for op in OPS:
+    for op in (op for op in OPS if op.id in TYPICAL):
         with abstract_h100():
             records = jaxfused.explain(fused_program(op, None), *op.inputs())
         choices += [(record.op, record.implementation, record.reason) for record in records]

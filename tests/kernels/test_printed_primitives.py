@@ -223,6 +223,7 @@ def kernel_of(applications):
     return Kernel("primitives", body, programs=1, warps=1, results=results), operands
 
 
+@pytest.mark.internals
 @needs_triton
 @pytest.mark.parametrize("name", PRINTED)
 def test_a_primitive_gives_what_jax_gives(name):

@@ -20,7 +20,7 @@ from tests.layers.parity import (
 from tests.support import cuda_kernels, normal
 
 nn, train_haiku = require("flax.linen"), Lazy("examples.train_haiku")
-decoder, models = Lazy("bench.decoder"), Lazy("bench.models")
+decoder = Lazy("bench.decoder")
 MAIN_OPS = ["softmax", "masked_softmax", "rms_norm", "top_k_routing"]
 
 
@@ -126,10 +126,3 @@ def test_the_moe_example_matches_a_dense_layer():
         "top_k_routing", "softmax", "mixture_of_experts"
     )
     assert_same_trees(jax.jit(ours)(params, x), jax.jit(dense)(params, x), tolerance=2e-5)
-
-
-def test_the_benchmark_refuses_results_that_differ():
-    loss, gradients = np.float32(3), {"kernel": normal((4, 4))}
-    assert models.disagreement((loss, gradients), (loss, gradients)) is None
-    assert "losses" in models.disagreement((loss, gradients), (loss * np.nan, gradients))
-    assert "arrays" in models.disagreement((loss, gradients), (loss, {"kernel": np.zeros((4, 4))}))
