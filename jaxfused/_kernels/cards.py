@@ -1,10 +1,9 @@
 """What the launches need to know about a card."""
 
 import dataclasses
-from typing import Any
 
 WARP = 32
-REGISTERS = 2**16  # Of a multiprocessor, on every card since Ampere.
+REGISTERS = 2**16  # A multiprocessor has this many on every card since Ampere.
 _LEAST_HOPPER = 114  # Multiprocessors of the smallest whole card, the H100 PCIe.
 
 
@@ -22,8 +21,10 @@ class Card:
     per_thread: int = 20
     per_thread_weighted: int = 14
     per_thread_crowded: int = 10
-    reduced_span_bytes: int = 4096  # Of a warp. Short programs leave no tail as the card empties.
-    blocks_at_once: int = 5  # Of clusters, on a multiprocessor: one computes while the others copy.
+    # How much of a row one warp reduces. Short programs leave no tail as the card empties.
+    reduced_span_bytes: int = 4096
+    # How many blocks of clusters share a multiprocessor. One computes while the others copy.
+    blocks_at_once: int = 5
     starves_blocks: bool = False  # Whether every block that sums has to prefetch its next row.
     summing_blocks_from: int = 8192  # Columns from which one such block can beat a Triton program.
 
@@ -49,12 +50,12 @@ class Card:
         return 16 if self.multiprocessors >= _LEAST_HOPPER else min(self.multiprocessors, 8)
 
 
-# Also what the interpreter imitates, so that it checks the launches that a GPU gets.
+# The interpreter imitates this card, so that it checks the launches that a GPU gets.
 H100 = Card("NVIDIA H100", capability=90, multiprocessors=132)
 # Its memory is 1.4 times as fast, so it takes more loads in flight.
 H200 = Card("NVIDIA H200", 90, 132, starves_blocks=True, summing_blocks_from=2560)
 
-# The first prefix of a card's name counts.
+# The first entry whose name begins a card's name counts.
 _KNOWN = (
     Card("NVIDIA H100 PCIe", capability=90, multiprocessors=114),
     H100,
@@ -67,11 +68,14 @@ _KNOWN = (
 
 
 def present(name: str, capability: int, multiprocessors: int) -> Card:
-    facts: Any = {"name": name, "capability": capability, "multiprocessors": multiprocessors}
-    return dataclasses.replace(by_name(name) or H100, **facts)
+    """A card that is in the machine. If it is not a known one, it is tuned as an H100 is."""
+    tuned = by_name(name) or H100
+    return dataclasses.replace(
+        tuned, name=name, capability=capability, multiprocessors=multiprocessors
+    )
 
 
 def by_name(name: str) -> Card | None:
-    """For compiling ahead of time. The name of a MIG slice does not give its size."""
+    """The known card of this name. A MIG slice is never known, as its name gives no size."""
     known = (card for card in _KNOWN if name.startswith(card.name) and "MIG" not in name)
     return next(known, None)

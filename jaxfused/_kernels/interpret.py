@@ -1,6 +1,6 @@
 """The "interpret" back end: the same kernels and launches, on any device."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.row import unfused
 from jaxfused._kernels.tiles import machine
-from jaxfused._kernels.tiles.machine import Kernel, Mask
+from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask
 from jaxfused._kernels.tiles.pallas import PallasProgram, pallas_call
 
-_INSTRUCTIONS: dict[str, Any] = {
+_INSTRUCTIONS: dict[str, Callable[..., jax.Array]] = {
     machine.FAST_EXP2: jnp.exp2,
     machine.FAST_RECIPROCAL: jnp.reciprocal,
     machine.ROUNDED_PRODUCT: lambda a, b: unfused(a * b),
@@ -20,7 +20,7 @@ _INSTRUCTIONS: dict[str, Any] = {
 
 class _InterpretedMachine(PallasProgram):
     def load(
-        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Fill, last_use: bool = False
     ) -> jax.Array:
         # Out of bounds, this gives NaN or an extreme integer, where Pallas would clamp and hide it.
         values = self.refs[name][...].at[offsets].get(mode="fill", wrap_negative_indices=False)

@@ -7,12 +7,14 @@ arrays that broadcast against one another, and floats are float32.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, RowCall
+from jaxfused._kernels.types import Scalar
 
 Values = Sequence[jax.Array]
 
@@ -20,14 +22,18 @@ Values = Sequence[jax.Array]
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-class Chunk(Protocol):
-    """Some columns of a tile's rows. Loading an operand again costs nothing."""
+class Loads(Protocol):
+    """The part of a `Chunk` that a cluster has too."""
+
+    def load(self, name: str, fill: float = 0) -> jax.Array:
+        """An operand, with `fill` past the row's end. Loading it again costs nothing."""
+
+
+class Chunk(Loads, Protocol):
+    """Some columns of a tile's rows."""
 
     columns: jax.Array
     inside: jax.Array | None  # Which columns are short of the row's end. None means all.
-
-    def load(self, name: str, fill: Any = 0) -> jax.Array:
-        """An operand, with `fill` past the row's end."""
 
 
 Terms = Callable[[Chunk], Values]
@@ -37,8 +43,30 @@ def no_terms(chunk: Chunk) -> Values:
     return ()
 
 
+@dataclass(frozen=True)
+class MaskedOperand:
+    """Logits that are an operand as it stands, with `-inf` wherever operand `where` is 0.
+
+    It does what a plain function of a chunk could do. But a cluster then knows that the logits are
+    exact in the operand's dtype, and applies the mask only once, by overwriting the operand.
+    """
+
+    name: str
+    where: str | None = None
+
+    def __call__(self, chunk: Loads) -> jax.Array:
+        values = chunk.load(self.name, -jnp.inf)
+        if self.where is None:
+            return values
+        return jnp.where(chunk.load(self.where) != 0, values, -jnp.inf)
+
+
 class Tile(Protocol):
-    """Some rows. Clusters lack `pick`, `instruction`, `moments` and `exp_sums`'s extra terms."""
+    """The rows that one program works on at a time.
+
+    A cluster lacks `pick`, `instruction`, `moments`, the extra terms of `exp_sums`, and a chunk's
+    `columns` and `inside`. A body that uses any of them fails there while it is traced.
+    """
 
     call: RowCall
     width: int
@@ -53,9 +81,9 @@ class Tile(Protocol):
         """Operand `name` at the column that operand `at` holds, or 0 if there is none such."""
 
     def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
-        """Within 1e-5 if `cheap`, and for half precision, which cannot show that."""
+        """The exponential. It is within 1e-5 if `cheap` or if the input has half precision."""
 
-    def instruction(self, name: str, *operands: Any) -> jax.Array:
+    def instruction(self, name: str, *operands: Scalar) -> jax.Array:
         """One of the PTX instructions that `tiles/machine.py` names."""
 
     def sums(self, terms: Terms) -> Values:
@@ -74,17 +102,17 @@ class Tile(Protocol):
         The sums of the `plain` terms follow. `logits` must be `-inf` past the row's end.
         """
 
-    def moments(self, logits: Callable[[Chunk], jax.Array], scale: Any) -> Values:
+    def moments(self, logits: Callable[[Chunk], jax.Array], scale: Scalar) -> Values:
         """The row's peak, the sum of `exp(scale * gap)`, and that sum under `gap = logits - peak`.
 
         `scale` is positive, with one value a row. `logits` must be `-inf` past the row's end.
         """
 
     def recall(self, logits: Callable[[Chunk], jax.Array], chunk: Chunk) -> jax.Array:
-        """The `logits` that `exp_sums` had, in whichever way repeats the least of its work."""
+        """`logits(chunk)` once more after `exp_sums`, in the way that repeats the least work."""
 
     def store(self, results: Callable[[Chunk], Arrays]) -> None:
         """Store those `results` that the call has. One of its `sums` is summed over the rows."""
 
-    def store_per_row(self, **results: Any) -> None:
+    def store_per_row(self, **results: Scalar) -> None:
         """Store one value a row in those `results` that the call has."""

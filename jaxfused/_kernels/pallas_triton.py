@@ -1,19 +1,19 @@
-"""The "pallas_triton" back end."""
+"""The "pallas_triton" back end, which lowers a kernel through Pallas to XLA's own Triton."""
 
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call, Unusable
-from jaxfused._kernels.tiles.machine import Kernel, Mask, assembly
+from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly
 from jaxfused._kernels.tiles.pallas import PallasProgram, pallas_call
 
 
 class _TritonMachine(PallasProgram):
     def load(
-        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Fill, last_use: bool = False
     ) -> jax.Array:
         ref = self.refs[name]
         other = None if mask is None else jnp.full(offsets.shape, fill, ref.dtype)
@@ -36,7 +36,12 @@ class _TritonMachine(PallasProgram):
         )[0]
 
 
-def _access(offsets: jax.Array, mask: Mask, last_use: bool) -> dict[str, Any]:
+class _Access(TypedDict):
+    mask: Mask
+    eviction_policy: str | None
+
+
+def _access(offsets: jax.Array, mask: Mask, last_use: bool) -> _Access:
     return {
         "mask": None if mask is None else jnp.broadcast_to(mask, offsets.shape),
         "eviction_policy": "evict_first" if last_use else None,

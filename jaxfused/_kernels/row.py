@@ -7,29 +7,34 @@ is split over devices.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfused._kernels.types import MeshAxis, Size
+
 
 @dataclass(frozen=True)
 class Row:
-    axes: tuple[int, ...] = (-1,)  # Ascending, and from the end so that `vmap` leaves them be.
+    """The axes of a row, and the devices that share it."""
+
+    # They ascend, and count from the end so that `vmap` does not change them.
+    axes: tuple[int, ...] = (-1,)
     # The manual mesh axes that split the row, slowest first, and their sizes. Arrays are then
     # shards, and the methods are about the whole row.
-    across: tuple[tuple[Any, int], ...] = ()
+    across: tuple[tuple[MeshAxis, int], ...] = ()
 
     @property
-    def mesh_axes(self) -> tuple[Any, ...]:
+    def mesh_axes(self) -> tuple[MeshAxis, ...]:
         return tuple(name for name, _ in self.across)
 
     @property
     def shards(self) -> int:
         return math.prod(size for _, size in self.across)
 
-    def width(self, x: Any) -> Any:
+    def width(self, x: jax.Array | jax.ShapeDtypeStruct) -> Size:
         return math.prod(x.shape[axis] for axis in self.axes) * self.shards
 
     def sum(self, x: jax.Array) -> jax.Array:
@@ -49,7 +54,7 @@ class Row:
 
     # These three are for a row of one axis.
 
-    def first_column(self, x: Any) -> Any:
+    def first_column(self, x: jax.Array | jax.ShapeDtypeStruct) -> int | jax.Array:
         """Where this device's shard starts."""
         return lax.axis_index(self.mesh_axes) * x.shape[self.axes[0]] if self.across else 0
 
@@ -70,8 +75,10 @@ class Sums(NamedTuple):
     axes: tuple[int, ...] = ()
 
     @classmethod
-    def for_weights(cls, row: Row, wanted: Mapping[str, Any], *names: str) -> "Sums":
-        """The wanted gradients among those of `names`, over the rows that share all of them."""
+    def for_weights(
+        cls, row: Row, wanted: Mapping[str, jax.core.ShapedArray], *names: str
+    ) -> "Sums":
+        """Sum the wanted gradients of the weights `names` over the rows that share all of them."""
         shapes = {f"d{name}": wanted[name].shape for name in names if name in wanted}
         sizes = list(zip(*shapes.values(), strict=True))
         shared = [axis for axis in range(-len(sizes), 0) if all(n == 1 for n in sizes[axis])]

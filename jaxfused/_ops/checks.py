@@ -4,38 +4,41 @@ import math
 import numbers
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.row import Row
+from jaxfused._kernels.types import DType, Size
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None
+Given = TypeVar("Given")
 
 _SOFT_LABELS = (
     "For soft labels use optax.softmax_cross_entropy. For one-hot labels, pass their argmax."
 )
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: Given) -> Given | jax.Array:
     """What a wrapper such as `nnx.Param` holds, or else `value`."""
     unwrap = getattr(value, "__jax_array__", None)
     return value if unwrap is None else unwrap()
 
 
-def several(value: Any, times: int = 1) -> list[Any]:
+def several(value: object, times: int = 1) -> list[object]:
     """The items of a sequence or an array, or a lone value repeated."""
-    is_lone = not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
-    return [value] * times if is_lone else list(value)
+    if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
+        return list(value)
+    return [value] * times
 
 
-def array(name: str, value: Any) -> jax.Array:
+def array(name: str, value: object) -> jax.Array:
     value = unwrapped(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
         how = f": jnp.asarray({name})" if type(value) in (list, tuple) else ""
@@ -43,7 +46,7 @@ def array(name: str, value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
-def floats(name: str, value: Any) -> jax.Array:
+def floats(name: str, value: object) -> jax.Array:
     """A real array, with integers and booleans converted as `jnp.exp` would."""
     result = array(name, value)
     if jnp.issubdtype(result.dtype, jnp.complexfloating):
@@ -53,21 +56,27 @@ def floats(name: str, value: Any) -> jax.Array:
     return result.astype(jnp.float64 if result.dtype.itemsize == 8 else jnp.float32)
 
 
-def parameter(name: str, value: Any, *data: jax.Array | None) -> jax.Array:
-    """`floats`, but float64 only if some `data` is: x64 makes it by default, and no kernel fits."""
+def parameter(name: str, value: object, *data: jax.Array | None) -> jax.Array:
+    """As `floats`, but float64 stays so only if some of the `data` is float64 too.
+
+    Under x64 a parameter is float64 by default, which would cost the call its kernel.
+    """
     result = floats(name, value)
     wanted = any(one is not None and one.dtype == jnp.float64 for one in data)
     return result.astype(jnp.float32) if result.dtype == jnp.float64 and not wanted else result
 
 
-def weight(name: str, value: Any, row: Row, x: jax.Array, *data: Any) -> jax.Array | None:
-    """One parameter for each column of `x`, at its rank, or None."""
+def weight(
+    name: str, value: object, row: Row, x: jax.Array, *data: jax.Array | None
+) -> jax.Array | None:
+    """A parameter with one value for each column of `x`, given the rank of `x`, or None."""
     if value is None:
         return None
     result, features = parameter(name, value, x, *data), tuple(x.shape[a] for a in row.axes)
     if result.shape != features:
-        hint = " Split it as x is split." * bool(row.across)
-        hint += " An epsilon goes by keyword." * isinstance(value, float)
+        hint = " Split it as x is split." if row.across else ""
+        if isinstance(value, float):
+            hint += " An epsilon goes by keyword."
         axis = row.axes[0] if len(row.axes) == 1 else row.axes
         raise ValueError(
             f"{name} has shape {result.shape}. Give it shape {features}, which x of shape "
@@ -76,22 +85,22 @@ def weight(name: str, value: Any, row: Row, x: jax.Array, *data: Any) -> jax.Arr
     return jnp.expand_dims(result, [axis for axis in range(-x.ndim, 0) if axis not in row.axes])
 
 
-def scale_offset(value: Any, scale: Any) -> float:
+def scale_offset(value: object, scale: jax.Array | None) -> float:
     offset = number("scale_offset", value)
     if offset and scale is None:
         raise ValueError(f"scale_offset is {offset}, but there is no scale. Pass a scale too.")
     return offset
 
 
-def integers(name: str, value: Any) -> jax.Array:
+def integers(name: str, value: object) -> jax.Array:
     result = array(name, value)
     if not jnp.issubdtype(result.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {result.dtype}. Pass integers: {name}.astype(int).")
     return result
 
 
-def indices(name: str, value: Any) -> jax.Array:
-    """Integers as int32. Any that do not fit stay out of every range."""
+def indices(name: str, value: object) -> jax.Array:
+    """Integers as int32. Those that do not fit are clipped, so that they stay out of range."""
     limits = jnp.iinfo(jnp.int32)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype.itemsize == 8:
         value = np.clip(value.astype(np.float64), limits.min, limits.max).astype(np.int32)
@@ -114,7 +123,7 @@ def labels(value: ArrayLike, logits_rank: int) -> jax.Array:
     return indices("labels", unwrapped(value))
 
 
-def mask(name: str, value: Any, otherwise: str = "") -> jax.Array | None:
+def mask(name: str, value: object, otherwise: str = "") -> jax.Array | None:
     """A boolean or integer mask, or None. Kernels read integers as they are."""
     if value is None:
         return None
@@ -127,19 +136,19 @@ def mask(name: str, value: Any, otherwise: str = "") -> jax.Array | None:
     return result
 
 
-def fits(own: Sequence[Any], shape: Sequence[Any]) -> bool:
+def fits(own: Sequence[Size], shape: Sequence[Size]) -> bool:
     """Whether the shape `own` broadcasts to `shape`."""
     sizes = zip(reversed(own), reversed(shape), strict=False)
     return len(own) <= len(shape) and all(size in (1, full) for size, full in sizes)
 
 
-def compatible(own: Sequence[Any], shape: Sequence[Any]) -> bool:
+def compatible(own: Sequence[Size], shape: Sequence[Size]) -> bool:
     """Whether two shapes broadcast against each other."""
     sizes = zip(reversed(own), reversed(shape), strict=False)
     return all(one == other or 1 in (one, other) for one, other in sizes)
 
 
-def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: str) -> None:
+def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Size], of: str) -> None:
     if value is not None and not fits(value.shape, shape):
         raise ValueError(
             f"{name} has shape {value.shape}, which does not broadcast to {tuple(shape)}, the "
@@ -147,7 +156,7 @@ def broadcasts_to(name: str, value: jax.Array | None, shape: Sequence[Any], of: 
         )
 
 
-def one_class_each(labels: jax.Array, rows: Sequence[Any], noun: str, of: str) -> tuple[Any, ...]:
+def one_class_each(labels: jax.Array, rows: Sequence[Size], noun: str, of: str) -> tuple[Size, ...]:
     """The shape to which `labels` and `rows` broadcast."""
     if labels.ndim != len(rows) or not compatible(labels.shape, rows):
         may_be_one_hot = labels.ndim == len(rows) + 1 and labels.shape[-1] != 1
@@ -177,23 +186,25 @@ def has_axes(name: str, value: jax.Array, count: int, meaning: str) -> None:
         raise ValueError(f"{name} has shape {value.shape}. It needs {meaning}.")
 
 
-def countable(name: str, count: Any, what: str) -> None:
+def countable(name: str, count: Size, what: str) -> None:
     if isinstance(count, int) and count >= 2**31:
         raise ValueError(
             f"{name} has {count} {what}, which are counted in int32. Pass fewer than 2^31 at once."
         )
 
 
-def integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
+def integer(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> int:
     """A static integer."""
     result = operator.index(_static(name, value, "integer", (jnp.integer,)))
     _within(name, result, least, most)
     return result
 
 
-def k_of(k: Any, size: Any, meaning: str) -> Any:
-    """How many to choose out of `size`. Either may be a symbolic dimension."""
-    k = k if jax.export.is_symbolic_dim(k) else integer("k", k, least=0)
+def k_of(k: Size, size: Size, meaning: str) -> Size:
+    """A checked `k`, to choose that many out of `size`. Either may be a symbolic dimension."""
+    is_symbolic = bool(jax.export.is_symbolic_dim(k))
+    if not is_symbolic:
+        k = integer("k", k, least=0)
     try:
         if k >= 0 and k <= size:
             return k
@@ -203,13 +214,13 @@ def k_of(k: Any, size: Any, meaning: str) -> Any:
     raise ValueError(f"k is {k}. It must be at most {size}, {meaning}.{how}")
 
 
-def index(name: str, value: Any) -> int:
+def index(name: str, value: object) -> int:
     """A static integer, brought into int32 as `indices` are."""
     limits = jnp.iinfo(jnp.int32)
     return max(limits.min, min(integer(name, value), limits.max))
 
 
-def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
     """A static, finite real number."""
     result = float(_static(name, value, "number", (jnp.integer, jnp.floating)))
     if not math.isfinite(result):
@@ -224,18 +235,18 @@ def _within(name: str, value: float, least: float, most: float) -> None:
         raise ValueError(f"{name} is {value}. It must be {bound}.")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     return bool(_static(name, value, "bool", (jnp.bool_, jnp.integer)))
 
 
-def softcap(value: Any) -> float | None:
+def softcap(value: object) -> float | None:
     result = None if value is None else number("softcap", value)
     if result is not None and result <= 0:
         raise ValueError(f"softcap is {result}. It must be positive, or None for no cap.")
     return result
 
 
-def dtype(value: Any) -> Any:
+def dtype(value: DTypeLike | None) -> DType | None:
     result = None if value is None else jax.dtypes.canonicalize_dtype(value)
     if result is not None and not jnp.issubdtype(result, jnp.floating):
         raise TypeError(f"dtype is {result}. Pass a float dtype, or None for that of x.")
@@ -259,14 +270,14 @@ def precision(value: Any = None) -> lax.Precision:
     return max(levels, key=lambda level: level.value)
 
 
-def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> Any:
-    """In which dtype they are multiplied. Wider weights are a master copy, and are rounded."""
+def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> DType:
+    """The dtype of a product's factors. Wider weights are a master copy, and are rounded to it."""
     alike = (weight.dtype for weight in weights if weight.dtype.itemsize == tokens.dtype.itemsize)
     with standard_promotion():
         return jnp.result_type(tokens.dtype, *alike)
 
 
-def _static(name: str, value: Any, noun: str, kinds: tuple[Any, ...]) -> Any:
+def _static(name: str, value: Any, noun: str, kinds: tuple[type, ...]) -> np.ndarray:
     if jax.export.is_symbolic_dim(value):
         raise TypeError(f"{name} is the symbolic dimension {value}. Pass a Python {noun}.")
     value = unwrapped(value)

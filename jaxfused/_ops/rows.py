@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.row import Row, gather, unfused, widen
+from jaxfused._kernels.types import DType, Size
 
 
-def whole_rows(x: jax.Array, shape: Sequence[Any], axes: Sequence[int]) -> jax.Array:
+def whole_rows(x: jax.Array, shape: Sequence[Size], axes: Sequence[int]) -> jax.Array:
     """`x`, broadcast to `shape` along `axes` alone."""
     sizes = [size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape))]
     wanted = jnp.broadcast_shapes(x.shape, tuple(sizes))
@@ -19,7 +19,7 @@ def whole_rows(x: jax.Array, shape: Sequence[Any], axes: Sequence[int]) -> jax.A
 
 
 def soft_capped(logits: jax.Array, cap: float) -> jax.Array:
-    """`cap * tanh(logits / cap)`, the same wherever it is used."""
+    """`cap * tanh(logits / cap)`, with the same bits in every fusion that uses it."""
     capped = unfused(cap * jnp.tanh(logits / cap))
     # XLA's fusions on a GPU differ in `tanh`'s last bit, which a huge cap makes a large number.
     return lax.optimization_barrier(capped) if cap > 2**10 else capped
@@ -27,23 +27,27 @@ def soft_capped(logits: jax.Array, cap: float) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def saved_sum(row: Row, total: jax.Array, terms: jax.Array) -> jax.Array:
-    """The sum of `terms`, which the forward pass has already taken."""
+    """`total`, which is the forward pass's sum of `terms`, with the derivative of that sum."""
     return total
 
 
 @saved_sum.defjvp
-def _saved_sum_jvp(row: Row, primals: Any, tangents: Any) -> Any:
+def _saved_sum_jvp(
+    row: Row, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return saved_sum(row, *primals), row.sum(tangents[1])
 
 
-def accumulator(factors: Any) -> Any:
+def accumulator(factors: DType) -> DType:
     """The dtype in which products are added up."""
     if factors.itemsize >= 4:
         return factors
     return jnp.dtype("float32" if jnp.issubdtype(factors, jnp.floating) else "int32")
 
 
-def product(a: jax.Array, b: jax.Array, precision: lax.Precision, dtype: Any = None) -> jax.Array:
+def product(
+    a: jax.Array, b: jax.Array, precision: lax.Precision, dtype: DType | None = None
+) -> jax.Array:
     """`a @ b`, in the `accumulator` unless it is given a `dtype`."""
     dtype = accumulator(a.dtype) if dtype is None else dtype
     return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
@@ -60,7 +64,7 @@ def positions(x: jax.Array, axis: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
 
 
-def scatter(values: jax.Array, indices: jax.Array, width: Any, axis: int = -1) -> jax.Array:
+def scatter(values: jax.Array, indices: jax.Array, width: Size, axis: int = -1) -> jax.Array:
     """The transpose of `gather`: rows of `width` zeros, with `values` added at `indices`."""
     shape = list(values.shape)
     shape[axis] = width
@@ -68,7 +72,7 @@ def scatter(values: jax.Array, indices: jax.Array, width: Any, axis: int = -1) -
     return jax.linear_transpose(lambda x: gather(x, indices, axis), rows)(values)[0]
 
 
-def largest(x: jax.Array, k: Any, axis: int = -1) -> jax.Array:
+def largest(x: jax.Array, k: Size, axis: int = -1) -> jax.Array:
     """The indices that `lax.top_k` gives on a CPU. On a GPU it can misplace a NaN."""
 
     def indices(keys: jax.Array) -> jax.Array:

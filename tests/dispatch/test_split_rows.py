@@ -179,7 +179,7 @@ def test_a_label_past_the_whole_row_gives_nan():
 @pytest.mark.parametrize("k", [3, 12])
 def test_top_k_breaks_ties_across_parts_and_takes_more_than_one_holds(k):
     x = integers((6, 40), 0, 4).astype("bfloat16")
-    check(jaxfused.top_k, "interpret", through=in_parts(8), x=x, k=k)
+    check(jaxfused.top_k, "interpret", through=in_parts(8), operand=x, k=k)
 
 
 def test_a_split_layer_norm_takes_the_variance_of_centred_values():

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxfused._kernels import language
+from jaxfused._kernels.call import Unusable
 from jaxfused._kernels.mosaic_gpu import backend, tiling
 from tests.kernels.planning import planned_calls
 from tests.kernels.variants import VARIANTS
@@ -80,6 +82,43 @@ def run_both_directions(interpret, variant, dtype, width):
 )
 def test_one_block_is_right_and_has_no_race(variant, dtype, width, interpret):
     assert not run_both_directions(interpret, variant, dtype, width)
+
+
+def with_body(body, dtype="float32"):
+    call, _ = planned_calls("softmax", dtype, (1, ROWS, 8192))
+    return dataclasses.replace(call, kernels=dataclasses.replace(call.kernels, cluster_body=body))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_exp_sums_takes_any_function_of_a_chunk(dtype, interpret):
+    def body(tile, **options):
+        def logits(chunk):
+            return 2.1 * chunk.load("x", -np.inf)
+
+        peak, total = tile.exp_sums(logits)
+        tile.store(lambda chunk: {"y": tile.exp(tile.recall(logits, chunk) - peak) / total})
+
+    x = normal((1, ROWS, 8192), dtype)
+    results, _ = interpret(with_body(body, dtype), {"x": x})
+    masses = np.exp(2.1 * x.astype(np.float64))
+    assert_close(results["y"], masses / masses.sum(-1, keepdims=True))
+
+
+def loads_after_masking(tile, **options):
+    tile.exp_sums(language.MaskedOperand("x", where="x"))
+    tile.store(lambda chunk: {"y": chunk.load("x")})
+
+
+def loads_after_storing(tile, **options):
+    tile.sums(lambda chunk: [chunk.load("x")])
+    tile.store(lambda chunk: {"y": 2 * chunk.load("x")})
+    tile.sums(lambda chunk: [chunk.load("x")])
+
+
+@pytest.mark.parametrize("body", [loads_after_masking, loads_after_storing])
+def test_an_operand_that_was_overwritten_is_refused(body, interpret):
+    with pytest.raises(Unusable, match="loads x after"):
+        interpret(with_body(body), {"x": normal((1, ROWS, 8192))})
 
 
 def test_the_detector_notices_a_missing_fence(interpret, monkeypatch):

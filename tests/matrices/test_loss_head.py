@@ -1,6 +1,8 @@
 """`linear_cross_entropy` and `linear_log_probs` against float64."""
 
+import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ import jaxfused
 from jaxfused import linear_cross_entropy, linear_log_probs
 from tests.matrices.calls import head
 from tests.ops.harness import FLOATS, check, coin_flips, run
-from tests.support import assert_close, normal
+from tests.support import TRITON_BACKENDS, abstract_h100, assert_close, normal
 
 each_head = pytest.mark.parametrize("op", [linear_cross_entropy, linear_log_probs])
 TOKENS, CLASSES = (5, 13), 300
@@ -237,3 +239,14 @@ def test_a_frozen_kernel_gets_no_gradient():
     assert "-> tensor<32x512xf32>" not in "".join(
         t for t in text.splitlines() if "dot_general" in t
     )
+
+
+@pytest.mark.parametrize("backend", TRITON_BACKENDS)
+def test_both_passes_of_a_lone_chunk_call_the_same_kernel(backend):
+    """XLA merges two calls only if even their source locations agree."""
+    step = jax.value_and_grad(functools.partial(linear_cross_entropy, implementation=backend))
+    with abstract_h100():
+        lowered = jax.jit(step).trace(*head().values()).lower(lowering_platforms=("cuda",))
+    calls = re.findall(r"custom_call @\S*triton.*", lowered.as_text())
+    distinct = {re.sub(r"%[\w#]+", "", call) for call in calls}
+    assert len(distinct) == 3  # The guess, the statistics and the rescaling.

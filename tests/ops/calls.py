@@ -17,7 +17,7 @@ cross_entropy = jaxfused.softmax_cross_entropy_with_integer_labels
 
 class Record(NamedTuple):
     function: Callable
-    signature: str  # Once released, it is kept for good.
+    signature: str  # A change to it needs an upgrade step in the changelog.
     arguments: Callable  # Those of a typical call on a given array, by keyword.
     oracle: Callable  # In float64 NumPy, as in `oracles.py`.
     plain: Callable | None  # What a user would write in JAX. None if `dispatch/ops.py` has it.
@@ -100,10 +100,10 @@ RECORDS = {
     ),
     "top_k": Record(
         jaxfused.top_k,
-        f"operand=None, k=None, *, axis=-1, is_stable=True, {_SPLIT}, x=None",
-        lambda x: dict(x=x, k=min(x.shape[-1], 3)),
+        f"operand, k, *, axis=-1, is_stable=True, {_SPLIT}",
+        lambda x: dict(operand=x, k=min(x.shape[-1], 3)),
         selection_oracles.top_k,
-        lambda x, k: jax.lax.top_k(x, k),
+        lambda operand, k: jax.lax.top_k(operand, k),
     ),
     "top_k_routing": Record(
         jaxfused.top_k_routing,

@@ -18,17 +18,17 @@ def scatter(values, indices, width):
     return rows
 
 
-def top_k(x, k, axis=-1):
-    rows = np.moveaxis(f64(x), axis, -1)
+def top_k(operand, k, axis=-1):
+    rows = np.moveaxis(f64(operand), axis, -1)
     indices = best_first(rows, k)
     values = np.take_along_axis(rows, indices, -1)
 
     def backward(cotangent):
         dx = scatter(np.moveaxis(cotangent, axis, -1), indices, rows.shape[-1])
-        return {"x": Expected(np.moveaxis(dx, -1, axis), axis=())}
+        return {"operand": Expected(np.moveaxis(dx, -1, axis), axis=())}
 
     return [
-        Expected(np.moveaxis(values, -1, axis), x.dtype, ()),
+        Expected(np.moveaxis(values, -1, axis), operand.dtype, ()),
         Expected(np.moveaxis(indices, -1, axis), np.int32),
     ], backward
 

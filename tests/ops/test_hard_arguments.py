@@ -148,18 +148,8 @@ def test_float64_data_keeps_its_64_bit_parameters():
 @pytest.mark.parametrize("options", [{}, dict(is_stable=True), dict(is_stable=False)], ids=str)
 def test_top_k_takes_the_keywords_of_lax(options, implementation):
     ties = X.round()
-    for name in ("operand", "x"):
-        actual = top_k(**{name: ties}, k=2, **options, implementation=implementation)
-        assert_same_bits(actual, jax.lax.top_k(ties, 2))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(dict(operand=X, x=X, k=2), "only one"), (dict(k=2), "^operand"), (dict(operand=X), "^k ")],
-)
-def test_top_k_needs_one_array_and_k(arguments, message):
-    with pytest.raises(TypeError, match=message):
-        top_k(**arguments)
+    actual = top_k(operand=ties, k=2, **options, implementation=implementation)
+    assert_same_bits(actual, jax.lax.top_k(ties, 2))
 
 
 @pytest.mark.parametrize(

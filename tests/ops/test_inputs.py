@@ -1,5 +1,7 @@
 """Arguments as people write them, and what they are told when they get one wrong."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def test_an_eager_call_on_64_bit_numpy(name):
         (softmax, dict(x=X, axis=np.int64(-2), where=coin_flips(6).astype("int32") * 7)),
         (masked_softmax, dict(x=X, scale=1 / np.sqrt(6), softcap=3, local_window_size=np.int32(1))),
         (rms_norm, dict(x=X, scale=X[0], epsilon=np.float32(0.5), scale_offset=1)),
-        (top_k, dict(x=X, k=np.int64(2), axis=np.int32(-2))),
+        (top_k, dict(operand=X, k=np.int64(2), axis=np.int32(-2))),
         (top_k_routing, dict(logits=X, k=np.int64(2), scale=2, token_mask=np.int32([1, 0, 2, 1]))),
         (cross_entropy, dict(logits=X, labels=LABELS, axis=np.int64(1), ignore_index=np.int64(1))),
         (dispatch_plan, dict(indices=INDICES.astype("int64"), num_experts=np.int64(6))),
@@ -74,7 +76,7 @@ GOOD = {
     masked_softmax: dict(x=X),
     rms_norm: dict(x=X),
     add_rms_norm: dict(x=X, residual=X),
-    top_k: dict(x=X, k=2),
+    top_k: dict(operand=X, k=2),
     top_k_routing: dict(logits=X, k=2),
     cross_entropy: dict(logits=X, labels=LABELS),
     dispatch_plan: dict(indices=INDICES, num_experts=6),
@@ -150,6 +152,23 @@ def test_a_mistake_is_named_in_the_same_words_on_every_back_end(op, error, wrong
             op(**GOOD[op] | wrong, **choice)
         messages.add(str(raised.value))
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "int32"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functools.partial(cross_entropy, X),
+        functools.partial(jaxfused.log_probs, X),
+        functools.partial(jaxfused.linear_cross_entropy, X[:, :2], X[:2]),
+        functools.partial(jaxfused.linear_log_probs, X[:, :2], X[:2]),
+    ],
+    ids=lambda loss: loss.func.__name__,
+)
+def test_soft_labels_are_pointed_to_a_loss_that_takes_them(loss, dtype):
+    with pytest.raises((TypeError, ValueError), match=r"optax\.softmax_cross_entropy\b") as raised:
+        loss(np.eye(*X.shape).astype(dtype))
+    assert "astype" not in str(raised.value)
 
 
 def test_a_float_mask_is_told_both_fixes():

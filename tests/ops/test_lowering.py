@@ -117,7 +117,7 @@ def test_replay_with_padding(score):
 
 @pytest.mark.parametrize(("rows", "k"), [(1, 50), (64, 50), (64, 256)])
 def test_top_k_over_a_vocabulary(rows, k):
-    assert_kernels("top_k", jaxfused.top_k, None, x=blank(rows, 151_936), k=k)
+    assert_kernels("top_k", jaxfused.top_k, None, operand=blank(rows, 151_936), k=k)
 
 
 def test_dispatch_plan():

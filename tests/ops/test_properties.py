@@ -110,7 +110,7 @@ def test_rms_norm_rope(implementation, x, interleaved, data):
 def test_top_k(implementation, x, data):
     axis = data.draw(axes(x))
     k = data.draw(st.integers(1, min(x.shape[axis], 20)))
-    check(jaxfused.top_k, implementation, x=np.round(x).astype(x.dtype), k=k, axis=axis)
+    check(jaxfused.top_k, implementation, operand=np.round(x).astype(x.dtype), k=k, axis=axis)
 
 
 @seeded

@@ -329,7 +329,6 @@ def test_it_lowers_for_an_h100(shape, dtype, setting, backend):
         (dict(logits=1.0), ValueError, "logits has shape .*last axis"),
         (dict(temperature=-1), ValueError, "temperature is -1.0. It must be at least 0"),
         (dict(temperature=NAN), ValueError, "temperature is nan"),
-        (dict(top_k=-1), ValueError, "top_k is -1. It must be at least 0"),
         (dict(top_k=0.9), TypeError, "top_k is 0.9.*integer"),
         (dict(top_k=np.ones(4)), TypeError, "top_k has dtype float"),
         (dict(top_p=90), ValueError, "top_p is 90.0. It must be at most 1"),
@@ -340,3 +339,9 @@ def test_it_lowers_for_an_h100(shape, dtype, setting, backend):
 def test_errors(arguments, error, message):
     with pytest.raises(error, match=message):
         jaxfused.sample(**dict(key=KEY, logits=normal((4, 8))) | arguments)
+
+
+@pytest.mark.parametrize("top_k", [-1, np.int64(-2), -(2**40)])
+def test_a_negative_top_k_keeps_all(top_k, implementation):
+    draw = functools.partial(jaxfused.sample, KEY, normal((64, 8)), implementation=implementation)
+    np.testing.assert_array_equal(draw(top_k=top_k), draw())

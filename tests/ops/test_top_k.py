@@ -13,7 +13,7 @@ VOCABULARY = 151_936
 
 
 def check_bits(implementation, x, k, axis=-1):
-    outputs, _ = check(top_k, implementation, x=x, k=k, axis=axis)
+    outputs, _ = check(top_k, implementation, operand=x, k=k, axis=axis)
     with jax.default_device(jax.devices("cpu")[0]):
         assert_same_bits(outputs, jax.lax.top_k(x, k, axis=axis))
     return outputs

@@ -6,20 +6,21 @@ waits on a fence across the whole card.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Unusable
 from jaxfused._kernels.mosaic_gpu import ptx
+from jaxfused._kernels.types import Index
 
 BLOCK_AXIS = "block"
 
-_MOST_REDUCTIONS = 2  # Of a row.
-_MOST_VALUES = 4  # Of a reduction: one vector of float32.
+_MOST_REDUCTIONS = 2  # The reductions of one row.
+_MOST_VALUES = 4  # The values of one reduction, which travel as one vector of float32.
 # A block can be one row ahead of a peer that has yet to read its values, so rows alternate between
 # two slots. It cannot be two ahead, since that takes the peer's next values.
 _SLOTS = 2 * _MOST_REDUCTIONS
@@ -54,21 +55,21 @@ waiting:
 }"""
 
 
-def scratch_types(blocks: int) -> list[Any]:
+def scratch_types(blocks: int) -> list[pl.MemoryRef]:
     # `inline_mgpu` takes no `plgpu.Barrier`, so each slot's barrier is 8 plain bytes.
     values = plgpu.SMEM((_SLOTS, blocks, _MOST_VALUES), jnp.float32)
     return [plgpu.SMEM((_SLOTS, 2), jnp.int32), values]
 
 
 class Exchange:
-    def __init__(self, barriers: Any, values: Any) -> None:
+    def __init__(self, barriers: jax.Ref, values: jax.Ref) -> None:
         """Returns once every block of the cluster is ready to receive."""
         self._barriers, self._values, self._blocks = barriers, values, values.shape[1]
         self._reductions = 0  # A loop over rows traces its body once.
         if self._blocks > 1:
             ptx.run(_OPEN, [barriers], [jnp.int32(_SLOTS)])
 
-    def __call__(self, iteration: Any, statistics: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    def __call__(self, iteration: Index, statistics: Sequence[jax.Array]) -> list[list[jax.Array]]:
         """For each statistic, every block's value, in the same order in all blocks."""
         reduction, self._reductions = self._reductions, self._reductions + 1
         if reduction >= _MOST_REDUCTIONS or len(statistics) > _MOST_VALUES:

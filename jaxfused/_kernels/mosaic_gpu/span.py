@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -13,13 +14,13 @@ from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.layout import Layout
 from jaxfused._kernels.tiles.rows import round_up
 
-Refs = dict[str, Any]
+Refs = dict[str, jax.Ref]
 
 _IN_BOUNDS = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
 
 
 def for_each_chunk(
-    cluster: Cluster, visit: Callable[[Any, int], None], unrolled: bool = False
+    cluster: Cluster, visit: Callable[[int | jax.Array, int], None], unrolled: bool = False
 ) -> None:
     """Call `visit` with each chunk's number and length."""
     if unrolled:
@@ -31,8 +32,9 @@ def for_each_chunk(
 
 
 class Span:
-    """The copy engine moves whole 16-byte vectors, so the spans cover the row's whole vectors.
+    """One block's span of one row.
 
+    The copy engine moves whole 16-byte vectors, so the spans cover the row's whole vectors.
     A ragged row has edges of a few columns before and after those. The first and the last block
     each move theirs one by one, and hold them past their span, outermost first.
 
@@ -42,14 +44,21 @@ class Span:
     """
 
     def __init__(
-        self, call: RowCall, cluster: Cluster, arrays: Refs, shared: Refs, block: Any, row: Any
+        self,
+        call: RowCall,
+        cluster: Cluster,
+        arrays: Refs,
+        shared: Refs,
+        block: jax.Array,
+        row: jax.Array,
     ) -> None:
         """`arrays` are flat and in global memory. `shared` has room for a span of each."""
         self.cluster, self.shared = cluster, shared
         self._call, self.arrays, self.row, self.block = call, arrays, row, block
         self._is_ragged, self._alignment = tiling.is_ragged(call), tiling.alignment(call)
-        before = after = 0
-        self.edge: Any = 0
+        before: int | jax.Array = 0
+        after: int | jax.Array = 0
+        self.edge: int | jax.Array = 0
         if self._is_ragged:
             before = round_up(row * call.width, self._alignment) - row * call.width
             after = (row + 1) * call.width & (self._alignment - 1)
@@ -59,7 +68,7 @@ class Span:
         self._start = jnp.minimum(share, call.width - after - cluster.span)
         self.repeated = share - self._start
 
-    def _offset(self, name: str, column: Any) -> Any:
+    def _offset(self, name: str, column: int | jax.Array) -> int | jax.Array:
         call, layout = self._call, Layout(self._call)
         if name in call.results or call.is_full_size(name):
             return self.row * call.width + column
@@ -68,14 +77,17 @@ class Span:
         strides = layout.strides(call.operands[name].shape)
         return layout.offset(self.row, sorted(layout.along + layout.apart), strides) + column
 
-    def _global(self, name: str, column: Any, length: int) -> Any:
+    # Mosaic annotates its copies and barriers with private types, which `jax.Ref` does not match.
+    def _global(self, name: str, column: int | jax.Array, length: int) -> Any:
         return self.arrays[name].at[pl.ds(self._offset(name, self._start + column), length)]
 
-    def _edge_offset(self, name: str, number: Any) -> Any:
+    def _edge_offset(self, name: str, number: int | jax.Array) -> int | jax.Array:
         column = jnp.where(self.block == 0, number, self._call.width - 1 - number)
         return self._offset(name, column)
 
-    def _request(self, names: Sequence[str], column: Any, length: int, barrier: Any) -> None:
+    def _request(
+        self, names: Sequence[str], column: int | jax.Array, length: int, barrier: Any
+    ) -> None:
         for name in names:
             source, target = self._global(name, column, length), self.shared[name]
             plgpu.copy_gmem_to_smem(
@@ -83,7 +95,7 @@ class Span:
             )
 
     def _load_edge(self, names: Sequence[str]) -> None:
-        """Every block loads as many as there can be at once, and ignores those past `edge`."""
+        """Load as many columns as an edge can have, all at once. Those past `edge` go unused."""
         places = [
             (name, n) for name in names for n in range(self._alignment - 1) if self._is_ragged
         ]
@@ -91,10 +103,10 @@ class Span:
         for (name, number), value in zip(places, values, strict=True):
             self.shared[name][self.cluster.span + number] = value
 
-    def fetch(self, names: Sequence[str], arrived: Any) -> None:
+    def fetch(self, names: Sequence[str], arrived: jax.Ref) -> None:
         """Ask for operands. With a barrier for each chunk, work begins before all are in."""
 
-        def request(number: Any, length: int) -> None:
+        def request(number: int | jax.Array, length: int) -> None:
             self._request(names, number * self.cluster.chunk, length, arrived.at[number])
 
         for_each_chunk(self.cluster, request)
@@ -109,8 +121,8 @@ class Span:
         for name in names:
             ptx.prefetch(self._global(name, 0, self.cluster.span))
 
-    def send_chunk(self, names: Sequence[str], number: Any, length: int) -> None:
-        """A column that two blocks hold is stored twice, with the same value."""
+    def send_chunk(self, names: Sequence[str], number: int | jax.Array, length: int) -> None:
+        """Start to store a chunk. A column that two blocks hold is stored twice, alike."""
         column = number * self.cluster.chunk
         plgpu.commit_smem()
         for name in names:
@@ -120,7 +132,7 @@ class Span:
     def finish(self, names: Sequence[str]) -> None:
         """Store the edge, and wait until the copy engine has read shared memory."""
 
-        def send_edge(number: Any) -> None:
+        def send_edge(number: int | jax.Array) -> None:
             for name in names:
                 value = self.shared[name][self.cluster.span + number]
                 self.arrays[name][self._edge_offset(name, number)] = value

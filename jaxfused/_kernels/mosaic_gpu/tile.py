@@ -11,15 +11,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxfused._kernels.call import Arrays, RowCall
-from jaxfused._kernels.language import LOWEST
+from jaxfused._kernels.call import Arrays, RowCall, Unusable
+from jaxfused._kernels.language import LOWEST, MaskedOperand
 from jaxfused._kernels.mosaic_gpu.span import Span, for_each_chunk
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.tile import total
+from jaxfused._kernels.types import Index
 
 Terms = Callable[["_Chunk"], Sequence[jax.Array]]
-Exchange = Callable[[Sequence[jax.Array]], list[list[jax.Array]]]
+# Takes this block's statistics, and gives every block's value of each.
+Share = Callable[[Sequence[jax.Array]], list[list[jax.Array]]]
 
 
 def exp_is_cheap(call: RowCall) -> bool:
@@ -31,32 +33,44 @@ def chunk_layout(call: RowCall, cluster: Cluster) -> Any:
 
 
 class _Chunk:
-    """Past the end of the span, the last chunk holds whatever shared memory did."""
+    """Some columns of a span. Past the span's end they hold anything, which reductions mask."""
 
-    def __init__(self, tile: "ClusterTile", number: Any) -> None:
+    def __init__(self, tile: "ClusterTile", number: Index) -> None:
         self._tile = tile
-        self.columns = pl.ds(number * tile.cluster.chunk, tile.cluster.chunk)
+        self._slice = pl.ds(number * tile.cluster.chunk, tile.cluster.chunk)
         self._loaded: Arrays = {}
 
-    def load(self, name: str, fill: Any = None) -> jax.Array:
+    def load(self, name: str, fill: float = 0) -> jax.Array:
+        if name in self._tile.overwritten:
+            raise Unusable(f"the kernel loads {name} after a cluster has overwritten it")
+        return self.read(name)
+
+    def read(self, name: str) -> jax.Array:
+        """What the shared memory of operand `name` holds now."""
         if name not in self._loaded:
-            ref = self._tile.shared[name].at[self.columns]
+            ref = self._tile.shared[name].at[self._slice]
             values = plgpu.load(ref, layout=self._tile.layout)  # type: ignore[call-arg]  # JAX 0.10
             self._loaded[name] = widen(values)
         return self._loaded[name]
 
     def put(self, name: str, values: jax.Array) -> None:
         ref = self._tile.shared[name]
-        ref[self.columns] = values.astype(ref.dtype)
+        ref[self._slice] = values.astype(ref.dtype)
 
 
 class ClusterTile:
-    def __init__(self, call: RowCall, span: Span, exchange: Exchange, arrived: Any) -> None:
+    """One block's span of a row. Its reductions cover the spans of all the cluster's blocks."""
+
+    def __init__(self, call: RowCall, span: Span, exchange: Share, arrived: jax.Ref) -> None:
         self.call, self.cluster, self.width = call, span.cluster, call.width
         self.shared, self.layout = span.shared, chunk_layout(call, span.cluster)
         self._span, self._exchange = span, exchange
-        self._arrived = arrived  # Each chunk's barrier, until the first pass has waited on them.
-        self.summands: dict[str, list[jax.Array]] = {}  # A chunk each, of sums in registers.
+        # Each chunk's barrier, until the first pass has waited on them.
+        self._arrived: jax.Ref | None = arrived
+        # Operands whose shared memory now holds masked logits or, for None, a result.
+        self.overwritten: dict[str, MaskedOperand | None] = {}
+        # For each result that is summed over rows, this row's terms, chunk by chunk.
+        self.summands: dict[str, list[jax.Array]] = {}
 
     def has(self, name: str) -> bool:
         return name in self.call.arrays
@@ -73,13 +87,15 @@ class ClusterTile:
     def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
         return jnp.exp2(x * math.log2(math.e)) if exp_is_cheap(self.call) else jnp.exp(x)
 
-    def _fold(self, combine: Any, terms: Terms, neutral: float) -> list[jax.Array]:
+    def _fold(
+        self, combine: Callable[[jax.Array, jax.Array], jax.Array], terms: Terms, neutral: float
+    ) -> list[jax.Array]:
         """Combine each term's chunks lane by lane, over the columns that are this block's own."""
         cluster, last = self.cluster, self.cluster.chunks - 1
         lanes = plgpu.broadcasted_iota(jnp.int32, (cluster.chunk,), 0, layout=self.layout)
         arrived, self._arrived = self._arrived, None
 
-        def terms_at(number: Any) -> Sequence[jax.Array]:
+        def terms_at(number: Index) -> Sequence[jax.Array]:
             if arrived is not None:
                 plgpu.barrier_wait(arrived.at[number])
             return terms(_Chunk(self, number))
@@ -87,7 +103,7 @@ class ClusterTile:
         def masked(number: int, own: jax.Array | None) -> list[jax.Array]:
             return [t if own is None else jnp.where(own, t, neutral) for t in terms_at(number)]
 
-        def step(number: Any, state: list[jax.Array]) -> list[jax.Array]:
+        def step(number: Index, state: list[jax.Array]) -> list[jax.Array]:
             return list(map(combine, state, terms_at(number)))
 
         overlaps = cluster.span * cluster.blocks != self.width
@@ -106,30 +122,36 @@ class ClusterTile:
     def exp_sums(
         self, logits: Callable[[_Chunk], jax.Array], *, cheap: bool = False
     ) -> list[jax.Array]:
-        # The logits are the input or -inf, so its own dtype is exact, and compares two at a time.
-        (main, array), *masks = self.call.operands.items()
-
-        def narrowed(chunk: _Chunk) -> list[jax.Array]:
-            values = logits(chunk).astype(array.dtype)
-            if masks:
-                chunk.put(main, values)  # So that the next pass need not apply them.
+        def first_pass(chunk: _Chunk) -> list[jax.Array]:
+            if not isinstance(logits, MaskedOperand):
+                return [logits(chunk)]
+            # These logits are exact in the operand's dtype, which may compare two at a time.
+            values = logits(chunk).astype(self.call.operands[logits.name].dtype)
+            if logits.where is not None:
+                chunk.put(logits.name, values)  # Later passes then need not apply the mask.
             return [values]
 
-        [peaks] = self._fold(jnp.maximum, narrowed, -jnp.inf)
-        own = jnp.maximum(peaks.astype(jnp.float32).max(), LOWEST)
-        [mass] = self._span_sums(lambda chunk: [self.exp(chunk.load(main) - own, cheap)])
-        owns, masses = self._exchange([own, mass])
-        peak = functools.reduce(jnp.maximum, owns)
-        rescaled = (m * self.exp(p - peak, cheap) for p, m in zip(owns, masses, strict=True))
-        return [peak, total(rescaled)]
+        [peaks] = self._fold(jnp.maximum, first_pass, -jnp.inf)
+        if isinstance(logits, MaskedOperand) and logits.where is not None:
+            self.overwritten[logits.name] = logits
+        own_peak = jnp.maximum(peaks.astype(jnp.float32).max(), LOWEST)
+        [own_mass] = self._span_sums(
+            lambda chunk: [self.exp(self.recall(logits, chunk) - own_peak, cheap)]
+        )
+        block_peaks, block_masses = self._exchange([own_peak, own_mass])
+        peak = functools.reduce(jnp.maximum, block_peaks)
+        blocks = zip(block_peaks, block_masses, strict=True)
+        return [peak, total(mass * self.exp(own - peak, cheap) for own, mass in blocks)]
 
     def recall(self, logits: Callable[[_Chunk], jax.Array], chunk: _Chunk) -> jax.Array:
-        return chunk.load(next(iter(self.call.operands)))
+        if isinstance(logits, MaskedOperand) and self.overwritten.get(logits.name) == logits:
+            return chunk.read(logits.name)
+        return logits(chunk)
 
     def store(self, results: Callable[[_Chunk], Arrays]) -> None:
-        """Results leave through the copy engine, since Mosaic's own stores may not vectorise."""
+        """Store through the copy engine, since Mosaic's own stores may not be vectorised."""
 
-        def store_chunk(number: Any, length: int) -> None:
+        def store_chunk(number: int | jax.Array, length: int) -> None:
             chunk = _Chunk(self, number)
             named = {name: values for name, values in results(chunk).items() if self.has(name)}
             for name in self.call.sums.names:
@@ -139,3 +161,7 @@ class ClusterTile:
             self._span.send_chunk(list(named), number, length)
 
         for_each_chunk(self.cluster, store_chunk, unrolled=bool(self.call.sums.names))
+        for name in self.call.operands:
+            buffer = self.shared.get(name)
+            if buffer is not None and any(self.shared.get(r) is buffer for r in self.call.results):
+                self.overwritten[name] = None

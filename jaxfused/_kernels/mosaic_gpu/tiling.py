@@ -8,22 +8,25 @@ from jaxfused._kernels.cards import REGISTERS
 from jaxfused._kernels.tiles.layout import LINE_BYTES
 from jaxfused._kernels.tiles.tiling import VECTOR, VECTOR_BYTES, ceil_div, clamp
 
-_THREADS = 128  # Of a block.
+_THREADS = 128  # The threads of a block.
 _LEAST_CHUNK = _THREADS * VECTOR
 _CHUNK = 2 * _LEAST_CHUNK  # With two vectors a thread, one's arithmetic hides the other's latency.
 _MOST_CHUNKS = 31  # Each has a barrier, the weights have one, and Mosaic tracks no more.
-_SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
-_MOST_BYTES = 192 * 1024  # Of a block's span, which leaves room for the last chunk's padding.
-_SNUG_BYTES = 64 * 1024  # Of a span that is taken to avoid padding. Three such blocks still fit.
-_MOST_SUMS = 160 * _THREADS  # That a block has registers for.
+_SHARED_BYTES = 228 * 1024  # The shared memory of a multiprocessor.
+_MOST_BYTES = 192 * 1024  # The largest span. It leaves room for the last chunk's padding.
+_SNUG_BYTES = 64 * 1024  # A span may grow to this to avoid padding. Three such blocks still fit.
+_MOST_SUMS = 160 * _THREADS  # A block has registers for this many sums.
 # The longest spans whose sums leave registers for two, three and four blocks a multiprocessor.
 _SUMMING_SPAN, _THREE_BLOCKS_SPAN, _FOUR_BLOCKS_SPAN = 8192, 5120, 4096
-_WORKING_REGISTERS = 64, 4  # Beside its sums, of a thread and for each of its columns in a chunk.
-_OVERHEAD_BYTES = 4 * 1024  # Of a block: barriers, reductions and the driver's share.
+# Beside its sums, a thread needs this many registers, and this many for each column of a chunk.
+_THREAD_REGISTERS, _COLUMN_REGISTERS = 64, 4
+_OVERHEAD_BYTES = 4 * 1024  # A block's barriers and reductions, and the driver's share.
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """How the blocks of a cluster share a row, and how many clusters there are."""
+
     blocks: int
     span: int  # Columns a block holds. The last starts early, to end with the row's vectors.
     chunk: int  # Columns in registers at once.
@@ -50,12 +53,12 @@ def is_ragged(call: RowCall) -> bool:
 
 
 def _line(call: RowCall) -> int:
-    """Mosaic copies whole cache lines."""
+    """The fewest columns that are whole cache lines, which is what Mosaic copies."""
     return alignment(call) * LINE_BYTES // VECTOR_BYTES
 
 
 def buffer_of(call: RowCall) -> dict[str, str]:
-    """Whose shared memory each array uses. A result overwrites an operand where it can."""
+    """For each array, the array whose shared memory it uses. Results reuse that of operands."""
     held = (n for n in call.arrays if not (call.is_per_row(n) or n in call.sums.names))
     buffers = {name: name for name in held}
     free = list(filter(call.is_full_size, call.operands))
@@ -90,12 +93,16 @@ def for_call(call: RowCall) -> Cluster:
 
 
 def _summing(call: RowCall) -> Cluster:
-    """Registers limit how many of these blocks run at once, so each takes as much as it can."""
+    """The cluster of a kernel with sums over rows.
+
+    Registers limit how many of its blocks run at once, so each takes as long a span as it can.
+    """
     longest = min(_SUMMING_SPAN, _columns_for(call, blocks_at_once=2))
     blocks = _possible(call, ceil_div(call.width, longest))
     span, starves = _span(call, blocks), call.card.starves_blocks
     full = span > _SUMMING_SPAN - _LEAST_CHUNK
-    # With one sum and no masks, four blocks fit. They beat two, unless those are a full pair.
+    # With one sum and no padding to mask, four blocks with short spans fit a multiprocessor. That
+    # is faster than two with long spans, unless one or two full-length spans cover the row.
     shorter, rest = divmod(call.width, _FOUR_BLOCKS_SPAN)
     light = len(call.sums.names) == 1 and call.main.dtype.itemsize == 2 and not rest
     if (
@@ -118,15 +125,18 @@ def in_blocks(call: RowCall, blocks: int, chunk: int) -> Cluster:
 
 
 def persistent(call: RowCall, cluster: Cluster) -> Cluster:
-    """As many as the card holds at once: one that had to wait for room would double the time."""
+    """`cluster`, in a grid of as many as the card holds at once.
+
+    A cluster that had to wait for room would double the time.
+    """
     card, blocks = call.card, cluster.blocks
     held = cluster.chunks * cluster.chunk * column_bytes(call) + _OVERHEAD_BYTES
-    fixed, per_column = _WORKING_REGISTERS
-    registers = fixed * _THREADS + cluster.chunk * (
-        per_column + cluster.chunks * len(call.sums.names)
-    )
+    per_column = _COLUMN_REGISTERS + cluster.chunks * len(call.sums.names)
+    registers = _THREAD_REGISTERS * _THREADS + cluster.chunk * per_column
     masked = cluster.span * blocks != call.width or cluster.tail < cluster.chunk
-    most = 2 if cluster.span > _THREE_BLOCKS_SPAN else 3 if masked and blocks > 1 else 4
+    most = 3 if masked and blocks > 1 else 4
+    if cluster.span > _THREE_BLOCKS_SPAN:
+        most = 2
     room = card.multiprocessors * clamp(min(_SHARED_BYTES // held, REGISTERS // registers), 1, most)
     if blocks > 2:
         # A cluster stays within one group of multiprocessors, which leaves gaps: allow for an
@@ -150,6 +160,7 @@ def _possible(call: RowCall, blocks: int) -> int:
 
 
 def _blocks(call: RowCall) -> int:
+    """How many blocks share a row, in a kernel without sums over rows."""
     most = _possible(call, ceil_div(call.width, _columns_for(call, call.card.blocks_at_once)))
     if not any(array.size == call.width for array in call.operands.values()):
         return most

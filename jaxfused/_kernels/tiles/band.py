@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +16,14 @@ from jaxfused._kernels.tiles.rows import RegisterChunk, round_up
 from jaxfused._kernels.tiles.tile import RegisterTile
 from jaxfused._kernels.tiles.tiling import SHORT, Tiling, ceil_div, next_power_of_two
 
-_ALIGNMENT = 16  # Of a band's start, so that a mask's bytes still load as vectors.
+_ALIGNMENT = 16  # A band starts at a multiple of this, so that a mask's bytes load as vectors.
 _LEAST_CHUNK = 256  # A vector for each thread of a warp.
 _SUMMED_IN_ONE_TILE = 4, 4096  # The most rows and columns that one tile takes for a whole sum.
 
 
-def with_bands(call: RowCall, tiling: Tiling, window: tuple[Any, Any], most: int) -> Tiling:
+def with_bands(
+    call: RowCall, tiling: Tiling, window: tuple[int | None, int | None], most: int
+) -> Tiling:
     """`tiling`, able to skip the arithmetic outside a row's window in up to `most` ways."""
     layout, (left, right) = Layout(call), window
     tiling = dataclasses.replace(tiling, prefetches=False)  # What is hidden is not to be read.
@@ -42,7 +43,7 @@ def with_bands(call: RowCall, tiling: Tiling, window: tuple[Any, Any], most: int
         tiling = dataclasses.replace(tiling, rows=rows, warps=warps, partials=None)
     chunk = max(next_power_of_two(call.width) // 4, _LEAST_CHUNK)
     count = ceil_div(call.width, chunk)
-    if two_sided and not tiling.partials:
+    if left is not None and right is not None and not tiling.partials:
         bands = {min(ceil_div(left + right + _ALIGNMENT, chunk), count)}
     else:
         bands = {ceil_div(count * share, most) for share in range(1, most + 1)}
@@ -52,7 +53,12 @@ def with_bands(call: RowCall, tiling: Tiling, window: tuple[Any, Any], most: int
     )
 
 
-def within(tile: RegisterTile, first: Any, last: Any, body: Callable[[RegisterTile], None]) -> None:
+def within(
+    tile: RegisterTile,
+    first: jax.Array | None,
+    last: jax.Array | None,
+    body: Callable[[RegisterTile], None],
+) -> None:
     """Run `body` on a band of `tile` that covers columns `first` to `last`; store 0 elsewhere.
 
     Of the sizes in the tiling's `bands`, each program takes the smallest that is enough.
@@ -62,7 +68,9 @@ def within(tile: RegisterTile, first: Any, last: Any, body: Callable[[RegisterTi
         return body(tile)
     # Sums that stay in registers from tile to tile have to keep their columns.
     moves = first is not None and not tiling.partials
-    start = round_up(jnp.maximum(first, 0).max() - (_ALIGNMENT - 1), _ALIGNMENT) if moves else 0
+    start: int | jax.Array = 0
+    if first is not None and moves:
+        start = round_up(jnp.maximum(first, 0).max() - (_ALIGNMENT - 1), _ALIGNMENT)
     end = tile.width if last is None else jnp.minimum(last + 1, tile.width).max()
     full_rows = [name for name in call.results if call.width_of(name) == tile.width]
     zeros = jnp.zeros((tiling.rows if tiling.partials else 1, tiling.chunk), jnp.float32)
@@ -79,5 +87,6 @@ def within(tile: RegisterTile, first: Any, last: Any, body: Callable[[RegisterTi
             band.put(rest, dict.fromkeys(full_rows, zeros))
         return band.summands
 
+    # This counts the sizes that are too small, which gives the first that is enough.
     choice = sum(jnp.int32(end - start > chunks * tiling.chunk) for chunks in tiling.bands[:-1])
     tile.summands = lax.switch(choice, [functools.partial(run, chunks) for chunks in tiling.bands])

@@ -10,15 +10,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.call import RowCall
+from jaxfused._kernels.types import Index
 
 LINE_BYTES = 128  # Of a cache line.
 
 
 class Layout:
-    """Numbers a call's rows in two ways, whose product is all of them.
+    """Gives each row of a call two numbers: one along the axes `along`, one along `apart`.
 
     A tile holds rows that are consecutive in `along`. Where a result is summed over rows, `along`
     has the axes of that sum and `apart` the others. Otherwise `apart` is empty.
@@ -57,7 +59,9 @@ class Layout:
         width = math.prod(shape[axis] for axis in self.call.row.axes)
         return 0 if width == 1 else math.prod(shape[last:]) // shape[last]
 
-    def offset(self, number: Any, axes: Sequence[int], strides: Mapping[int, int]) -> Any:
+    def offset(
+        self, number: Index, axes: Sequence[int], strides: Mapping[int, int]
+    ) -> int | jax.Array:
         """Where the row with this number among `axes` starts, with as few divisions as possible."""
         runs: list[tuple[int, int]] = []  # Sizes and strides of merged axes, fastest first.
         for axis in reversed(axes):
@@ -66,15 +70,17 @@ class Layout:
                 runs[-1] = (runs[-1][0] * size, runs[-1][1])
             else:
                 runs.append((size, stride))
-        offset = 0
+        offset: int | jax.Array = 0
         for place, (size, stride) in enumerate(runs, 1):
-            number, position = (None, number) if place == len(runs) else divide(number, size)
+            position = number if isinstance(number, jax.Array) else int(number)
+            if place < len(runs):
+                number, position = divide(jnp.asarray(number), size)
             if stride:
                 offset += position * stride
         return offset
 
 
-def divide(number: jax.Array, divisor: int) -> tuple[Any, Any]:
+def divide(number: jax.Array, divisor: int) -> tuple[jax.Array, Any]:
     """`divmod` of a number that is not negative. jnp's would spend instructions on the sign."""
     if divisor == 1:
         return number, 0

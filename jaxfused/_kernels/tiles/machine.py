@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,16 @@ import numpy as np
 from jax import lax
 
 from jaxfused._kernels.call import Arrays, Call, Types
+from jaxfused._kernels.types import Index, Scalar
 
 Mask = jax.Array | None  # None selects everything, and costs nothing.
+Fill = float | np.integer  # What a load gives where its mask leaves an element unread.
+State = TypeVar("State")
 
 FAST_EXP2 = "ex2.approx.ftz.f32"
 FAST_RECIPROCAL = "rcp.approx.ftz.f32"
-# Never fused into a later subtraction, where a logit would then differ from its own rounded peak.
+# This product is never fused into a later subtraction. If it were, a logit could differ from its
+# own rounded peak.
 ROUNDED_PRODUCT = "mul.rn.f32"
 
 
@@ -27,7 +31,7 @@ class Machine(Protocol):
         """This program's number."""
 
     def load(
-        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Fill, last_use: bool = False
     ) -> jax.Array:
         """The elements at `offsets`, with `fill` in place of those that `mask` leaves unread.
 
@@ -55,7 +59,7 @@ class Arithmetic:
     def __init__(self, machine: Machine, call: Call) -> None:
         self.machine, self.call = machine, call
 
-    def instruction(self, name: str, *operands: Any) -> jax.Array:
+    def instruction(self, name: str, *operands: Scalar) -> jax.Array:
         return self.machine.instruction(name, *jnp.broadcast_arrays(*map(jnp.float32, operands)))
 
     def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
@@ -70,7 +74,7 @@ class Arithmetic:
         return self.reciprocal(1 + self.exp(-x))
 
     def erfc(self, x: jax.Array) -> jax.Array:
-        """Within 2e-7, by Abramowitz and Stegun's 7.1.26. Pallas has none of its own."""
+        """erfc within 2e-7, by Abramowitz and Stegun's 7.1.26. Pallas has none of its own."""
         t, tail = self.reciprocal(1 + 0.3275911 * abs(x)), jnp.zeros_like(x)
         for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
             tail = (tail + coefficient) * t
@@ -79,20 +83,9 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
-class Unconnected:
-    """A machine for tracing a body only to see what it asks for."""
-
-    arrays: Types
-
-    def load(self, name: str, offsets: jax.Array, *_: Any) -> jax.Array:
-        return jnp.zeros(offsets.shape, self.arrays[name].dtype if name in self.arrays else "int32")
-
-    def __getattr__(self, method: str) -> Any:
-        return lambda *arguments: arguments[-1] if method == "instruction" else None
-
-
-@dataclass(frozen=True)
 class Kernel:
+    """One launch: `programs` programs of `warps` warps, each of which runs `body`."""
+
     name: str
     body: Callable[[Machine], None]
     programs: int
@@ -111,14 +104,17 @@ def assembly(name: str, operands: int) -> tuple[str, str]:
     return f"{name} {', '.join(f'${n}' for n in range(operands + 1))};", "=f" + ",f" * operands
 
 
+def masked(condition: jax.Array, mask: Mask) -> jax.Array:
+    return condition if mask is None else condition & mask
+
+
 def both(first: Mask, second: Mask) -> Mask:
-    return first if second is None else second if first is None else first & second
+    return second if first is None else masked(first, second)
 
 
-def loop(count: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
-    """A `fori_loop` with an int32 counter, or no loop at all around a single step."""
+def loop(count: Index, body: Callable[..., State], state: object) -> State:
+    """A `fori_loop` of `body(number, state)` with an int32 counter. A single step needs no loop."""
     if isinstance(count, int) and count == 1:
         return body(np.int32(0), state)
-    return lax.fori_loop(
-        np.int32(0), np.int32(count) if isinstance(count, int) else count, body, state
-    )
+    end = np.int32(count) if isinstance(count, int) else count
+    return lax.fori_loop(np.int32(0), end, body, state)

@@ -11,7 +11,9 @@ from jaxfused._kernels.tiles.machine import Kernel, Machine
 
 
 class PallasProgram:
-    def __init__(self, refs: dict[str, Any]) -> None:
+    """The part of a `Machine` that is the same on every Pallas back end."""
+
+    def __init__(self, refs: dict[str, jax.Ref]) -> None:
         self.refs = refs
 
     def program(self) -> jax.Array:
@@ -23,9 +25,12 @@ class PallasProgram:
 
 
 def pallas_call(
-    kernel: Kernel, operands: Arrays, machine: Callable[[dict[str, Any]], Machine], **options: Any
+    kernel: Kernel,
+    operands: Arrays,
+    machine: Callable[[dict[str, jax.Ref]], Machine],
+    **options: Any,
 ) -> Arrays:
-    def body(*refs: Any) -> None:
+    def body(*refs: jax.Ref) -> None:
         kernel.body(machine(dict(zip([*operands, *kernel.results], refs, strict=True))))
 
     flat = [jax.ShapeDtypeStruct((r.size,), r.dtype) for r in kernel.results.values()]

@@ -1,18 +1,22 @@
 """Masked loads and stores for a tile's rows. No kernel computes an address by itself."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.layout import Layout
-from jaxfused._kernels.tiles.machine import Machine, Mask, both
+from jaxfused._kernels.tiles.machine import Fill, Machine, Mask, both
 from jaxfused._kernels.tiles.tiling import VECTOR
+from jaxfused._kernels.types import Index, Scalar
 
 FIRST_COLUMN = "first_column"  # An operand of each launch on a shard.
+
+Integer = TypeVar("Integer", int, jax.Array)
 
 
 def iota(count: int) -> jax.Array:
@@ -24,11 +28,12 @@ def below(numbers: jax.Array, limit: int, reach: int) -> Mask:
     return None if reach <= limit else numbers < limit
 
 
-def round_up(number: Any, power_of_two: int) -> Any:
+def round_up(number: Integer, power_of_two: int) -> Integer:
     return ((number + (power_of_two - 1)) >> (power_of_two.bit_length() - 1)) * power_of_two
 
 
-def _spread(offsets: jax.Array, *others: Any) -> jax.Array:
+def _spread(offsets: jax.Array, *others: ArrayLike | None) -> jax.Array:
+    """`offsets`, broadcast against the `others`."""
     shapes = [jnp.shape(other) for other in others if other is not None]
     return jnp.broadcast_to(offsets, jnp.broadcast_shapes(offsets.shape, *shapes))
 
@@ -41,17 +46,17 @@ class Rows:
         machine: Machine,
         layout: Layout,
         count: int,
-        tile: Any,
-        apart: Any = 0,
-        partial: Any = 0,
+        number: Index,
+        apart: Index = 0,
+        partial: Index = 0,
     ) -> None:
-        """Tile number `tile` in `layout.along`, and number `apart` in `layout.apart`.
+        """The rows of the tile that has this `number` along `layout.along`.
 
-        Their sums go to partial sum `partial`.
+        `apart` is their number along `layout.apart`. Their sums go to the partial sum `partial`.
         """
         self.machine, self.layout, self.call, self.count = machine, layout, layout.call, count
         self._offset_type = jnp.int64 if self.call.needs_64_bit_offsets else jnp.int32
-        self._along = tile * count + lax.broadcasted_iota(self._offset_type, (count, 1), 0)
+        self._along = number * count + lax.broadcasted_iota(self._offset_type, (count, 1), 0)
         self._apart, self.partial = apart, partial
         self.loaded: Arrays = {}  # Operands with one value a row.
         rows = layout.count(layout.along)
@@ -70,7 +75,7 @@ class Rows:
         """Each row's index along `axis`."""
         return jnp.int32(self._strided_number({axis: 1}))
 
-    def first_column(self) -> Any:
+    def first_column(self) -> int | jax.Array:
         """Where this device's shard of the rows starts."""
         if not self.call.row.across:
             return 0
@@ -80,17 +85,17 @@ class Rows:
         """Where each row starts in an array."""
         return self._strided_number(self.layout.strides(self.call.arrays[name].shape))
 
-    def offsets(self, name: str, columns: Any) -> jax.Array:
+    def offsets(self, name: str, columns: Index) -> jax.Array:
         stride = self.layout.column_stride(self.call.arrays[name].shape)
         start = self.start(name)
         return start + self._offset_type(columns) * stride if stride else start
 
-    def scratch_offsets(self, columns: Any, width: int) -> jax.Array:
+    def scratch_offsets(self, columns: Index, width: int) -> jax.Array:
         """Offsets into an array of the kernel's own, with `width` columns for every row."""
         return self._strided_number(self.layout.strides(self.call.row_shape)) * width + columns
 
     def read(
-        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Fill, last_use: bool = False
     ) -> jax.Array:
         """Like `Machine.load`. A value that all columns share is read once."""
         exist = self.exist if offsets.shape[0] == self.count else None
@@ -101,19 +106,19 @@ class Rows:
         return self.machine.load(name, _spread(offsets, mask), mask, fill, last_use)
 
     def write(
-        self, name: str, offsets: jax.Array, values: Any, mask: Mask, last_use: bool = False
+        self, name: str, offsets: jax.Array, values: Scalar, mask: Mask, last_use: bool = False
     ) -> None:
         mask = both(mask, self.exist)
         offsets = _spread(offsets, mask, values)
         self.machine.store(name, offsets, jnp.broadcast_to(values, offsets.shape), mask, last_use)
 
-    def load(self, name: str, columns: Any = 0, mask: Mask = None) -> jax.Array:
-        """Floats as float32. Without `columns`, an operand that has one value a row."""
+    def load(self, name: str, columns: Index = 0, mask: Mask = None) -> jax.Array:
+        """An operand, with floats as float32. Without `columns` it has one value a row."""
         if name in self.loaded:
             return self.loaded[name]
         return widen(self.read(name, self.offsets(name, columns), mask, 0))
 
-    def store(self, name: str, values: Any, columns: Any = 0, mask: Mask = None) -> None:
+    def store(self, name: str, values: Scalar, columns: Index = 0, mask: Mask = None) -> None:
         self.write(name, self.offsets(name, columns), values, mask)
 
 
@@ -121,11 +126,16 @@ class RegisterChunk:
     """Some columns of a tile's rows. What it loads stays in registers for later passes."""
 
     def __init__(
-        self, rows: Rows, lanes: jax.Array, inside: Mask, skip: Any = None, rereads: bool = False
+        self,
+        rows: Rows,
+        lanes: jax.Array,
+        inside: Mask,
+        skip: jax.Array | None = None,
+        rereads: bool = False,
     ) -> None:
         """Columns `skip + lanes`, where `skip` takes each row to its first 16-byte boundary.
 
-        A chunk that `rereads` tells the L2 cache to keep, instead, what has yet to be read again.
+        A chunk that `rereads` lets the L2 cache drop what it reads, in favour of unread columns.
         """
         self.rows, self.inside = rows, inside
         self._lanes, self._skip, self._rereads = lanes, skip, rereads
@@ -136,11 +146,11 @@ class RegisterChunk:
     def _offsets(self, name: str) -> jax.Array:
         rows = self.rows
         if self._skip is not None and rows.call.is_full_size(name):
-            # The same as adding `columns`, in a form that Triton can prove aligned.
+            # This is the same as adding `columns`, in a form that Triton can prove aligned.
             return round_up(rows.start(name), VECTOR) + self._lanes
         return rows.offsets(name, self._own_columns)
 
-    def raw(self, name: str, fill: Any = 0, needed: Mask = None) -> jax.Array:
+    def raw(self, name: str, fill: Fill = 0, needed: Mask = None) -> jax.Array:
         if name not in self.loaded:
             rows, offsets = self.rows, self._offsets(name)
             if offsets.shape[1] > 1 and not rows.call.strided:
@@ -154,11 +164,11 @@ class RegisterChunk:
     def _is_last_use(self, name: str) -> bool:
         return self._rereads and self.rows.call.is_full_size(name)
 
-    def load(self, name: str, fill: Any = 0, needed: Mask = None) -> jax.Array:
-        """Floats as float32, with `fill` past the row's end and wherever not `needed`."""
+    def load(self, name: str, fill: Fill = 0, needed: Mask = None) -> jax.Array:
+        """An operand, with floats as float32, and `fill` past the end or where not `needed`."""
         return widen(self.raw(name, fill, needed))
 
-    def store(self, name: str, values: Any) -> None:
+    def store(self, name: str, values: Scalar) -> None:
         self.rows.write(name, self._offsets(name), values, self.inside, self._is_last_use(name))
 
     def store_sum(self, name: str, values: jax.Array) -> None:
@@ -168,8 +178,8 @@ class RegisterChunk:
         values = values.sum(0, keepdims=True)
         rows.machine.store(name, _spread(offsets, values), values, self.inside)
 
-    def covering(self, first: Any, last: Any) -> Mask:
-        """Columns `first` to `last`, rounded outwards so that loads stay 16 bytes wide."""
+    def covering(self, first: jax.Array | None, last: jax.Array | None) -> Mask:
+        """A mask of columns `first` to `last`, widened so that loads stay 16 bytes wide."""
         skip = (0 if self._skip is None else self._skip) + self.rows.first_column()
         return both(
             None if first is None else self._lanes >= round_up(first - skip - 15, 16),

@@ -6,7 +6,7 @@ and writes those of one more reduction; only the last stores results. The compil
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,16 @@ from jaxfused._kernels.call import Arrays, RowCall
 from jaxfused._kernels.language import LOWEST, Values, no_terms
 from jaxfused._kernels.row import Row
 from jaxfused._kernels.tiles.machine import both
-from jaxfused._kernels.tiles.rows import below, iota
+from jaxfused._kernels.tiles.rows import RegisterChunk, Rows, below, iota
 from jaxfused._kernels.tiles.tile import RegisterTile, Terms, recentred, rescaled
-from jaxfused._kernels.tiles.tiling import next_power_of_two
+from jaxfused._kernels.tiles.tiling import Tiling, next_power_of_two
+from jaxfused._kernels.types import Index, Scalar
+
+# Takes sums that are relative to each span's own peak, which leads them, to the row's peak.
+Move = Callable[[Values, jax.Array], Values]
 
 
-class Statistics(NamedTuple):
+class SpanStatistics(NamedTuple):
     """An array with `size` values for each of a row's `spans`."""
 
     name: str
@@ -39,8 +43,8 @@ class Pick(NamedTuple):
     at: str
 
 
-def across_devices(call: RowCall, statistics: Statistics, spans: jax.Array) -> jax.Array:
-    """The statistics of whole rows, as of one span, from those of this device's spans."""
+def across_devices(call: RowCall, statistics: SpanStatistics, spans: jax.Array) -> jax.Array:
+    """Combine the statistics of all devices' spans, as if each row were a single span."""
     row = Row((-1,), call.row.across)
     spans = spans.reshape(call.rows, statistics.size, statistics.spans)
     if not statistics.scaled:
@@ -61,12 +65,24 @@ def picked(call: RowCall, pick: Pick, operands: Arrays) -> jax.Array:
 
 
 class SplitTile(RegisterTile):
-    """Reads the `known` statistics. Unless it is `last`, it lists the others in `unknown`."""
+    """One span of split rows, in one launch.
 
-    def __init__(self, *args: Any, known: Sequence[Statistics], last: bool) -> None:
-        super().__init__(*args)
+    It reads the `known` statistics, and lists the others in `unknown`. It writes the first of
+    those, or the results if it is in the `last` launch.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        tiling: Tiling,
+        span: Index = 0,
+        *,
+        known: Sequence[SpanStatistics],
+        last: bool,
+    ) -> None:
+        super().__init__(rows, tiling, span)
         self._known, self._last, self._reductions = known, last, 0
-        self.unknown: list[Statistics] = []
+        self.unknown: list[SpanStatistics] = []
         self.picks: dict[Pick, int] = {}  # How many reductions come before each.
 
     def pick(self, name: str, at: str) -> jax.Array:
@@ -80,21 +96,25 @@ class SplitTile(RegisterTile):
         offsets = jnp.broadcast_to(offsets, (self.rows.count, 1))
         return jnp.float32(self.rows.machine.load(pick.name, offsets, self.rows.exist, 0))
 
-    def _offsets(self, statistics: Statistics, number: int, span: Any) -> jax.Array:
+    def _offsets(self, statistics: SpanStatistics, number: int, span: Index) -> jax.Array:
         size, spans = statistics.size, statistics.spans
         offsets = self.rows.scratch_offsets(number * spans + span, size * spans)
         return jnp.broadcast_to(offsets, (self.rows.count, offsets.shape[1]))
 
     def _reduce(
-        self, measure: Callable[[], Values], scaled: int, move: Any = None, moments: bool = False
+        self,
+        measure: Callable[[], Values],
+        scaled: int,
+        move: Move | None = None,
+        moments: bool = False,
     ) -> Values:
-        """`move` takes the spans' sums to the row's peak."""
+        """One reduction: an earlier launch's result if there is one, or else this span's."""
         number, self._reductions = self._reductions, self._reductions + 1
         if number < len(self._known):
             return self._combine(self._known[number], move)
         values = measure()
         self.unknown.append(
-            Statistics(f"statistics{number}", len(values), scaled, self.tiling.spans, moments)
+            SpanStatistics(f"statistics{number}", len(values), scaled, self.tiling.spans, moments)
         )
         for place, value in enumerate(values if len(self.unknown) == 1 else ()):
             offsets = self._offsets(self.unknown[0], place, self.span)
@@ -102,7 +122,7 @@ class SplitTile(RegisterTile):
             self.rows.machine.store(self.unknown[0].name, offsets, value, self.rows.exist)
         return values
 
-    def _combine(self, statistics: Statistics, move: Any) -> Values:
+    def _combine(self, statistics: SpanStatistics, move: Move | None) -> Values:
         spans = iota(next_power_of_two(statistics.spans))
         mask = both(below(spans, statistics.spans, spans.size), self.rows.exist)
 
@@ -113,14 +133,14 @@ class SplitTile(RegisterTile):
 
         values: Values = list(map(load, range(statistics.size)))
         peak = [self._per_row(jnp.max, values[0])] if statistics.scaled else []
-        if peak:
+        if peak and move:
             values = move(values, peak[0])
         return [*peak, *(self._per_row(jnp.sum, value) for value in values)]
 
-    def _per_row(self, reduction: Any, spans: jax.Array) -> jax.Array:
+    def _per_row(self, reduction: Callable[..., jax.Array], spans: jax.Array) -> jax.Array:
         if self.rows.count > 1:
             return reduction(spans, -1, keepdims=True)
-        # Through a scalar, or Triton lays the whole tile out like this small array.
+        # Unless this goes through a scalar, Triton lays the whole tile out like this small array.
         return reduction(spans).reshape(1, 1)
 
     def sums(self, terms: Terms) -> Values:
@@ -128,7 +148,7 @@ class SplitTile(RegisterTile):
 
     def exp_sums(
         self,
-        logits: Any,
+        logits: Callable[[RegisterChunk], jax.Array],
         weights: Terms = no_terms,
         plain: Terms = no_terms,
         *,
@@ -143,7 +163,7 @@ class SplitTile(RegisterTile):
         scaled = 1 + self._count(weights)
         return self._reduce(measure, scaled, move)
 
-    def moments(self, logits: Any, scale: Any) -> Values:
+    def moments(self, logits: Callable[[RegisterChunk], jax.Array], scale: Scalar) -> Values:
         def measure() -> Values:
             shared = [jnp.float32(scale)] if self.call.row.across else []
             return [*RegisterTile.moments(self, logits, scale), *shared]
@@ -151,10 +171,10 @@ class SplitTile(RegisterTile):
         move = functools.partial(recentred, mass_of=functools.partial(self.scaled_exp, scale))
         return self._reduce(measure, 2, move, moments=True)[:3]
 
-    def store(self, results: Any) -> None:
+    def store(self, results: Callable[[RegisterChunk], Arrays]) -> None:
         if self._last:
             super().store(results)
 
-    def store_per_row(self, **results: Any) -> None:
+    def store_per_row(self, **results: Scalar) -> None:
         if self._last:
             super().store_per_row(**results)

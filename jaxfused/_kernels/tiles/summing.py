@@ -18,7 +18,7 @@ _FREE_SUMS = 2**17  # Elements of partial sums that take no longer than a launch
 
 
 def for_gradients(call: RowCall, held: int) -> Tiling:
-    """As `for_normalising`, for a call that may have sums."""
+    """The tiling of a backward kernel. Without sums over rows it is that of `for_normalising`."""
     if not Layout(call).accumulates:
         return tiling.for_normalising(call, held)
     if call.strided:
@@ -55,7 +55,7 @@ def persistent(call: RowCall, tiles: Tiling) -> Tiling:
 
 
 def _long_rows(call: RowCall) -> Tiling:
-    """The least padding that the registers allow."""
+    """The tiling of long rows with the least padding that the registers allow."""
     width, padded = call.width, next_power_of_two(call.width)
     if width % 4:  # Sums keep their columns, so these rows cannot be realigned.
         warps = clamp(tiling.previous_power_of_two(width // (WARP * 4)), 4, 32)
@@ -74,6 +74,6 @@ def _long_rows(call: RowCall) -> Tiling:
 
 
 def _registers(call: RowCall, tiles: Tiling) -> int:
-    """About what a thread needs for its sums, its tile and the next one as it arrives."""
+    """About how many registers a thread needs for its sums, its tile and the next tile."""
     fetched = sum(a.dtype.itemsize for name, a in call.operands.items() if call.is_full_size(name))
     return _BASE_REGISTERS + tiles.per_thread * (4 + fetched // 2)

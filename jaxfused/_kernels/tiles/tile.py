@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,12 @@ from jaxfused._kernels.language import LOWEST, Chunk, Values, no_terms
 from jaxfused._kernels.tiles.machine import FAST_EXP2, Arithmetic, Mask, both, loop
 from jaxfused._kernels.tiles.rows import RegisterChunk, Rows, below, iota, round_up
 from jaxfused._kernels.tiles.tiling import VECTOR, Tiling
+from jaxfused._kernels.types import Index, Scalar
 
 Terms = Callable[[RegisterChunk], Values]
 
 
-def total(values: Any) -> jax.Array:
+def total(values: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, values)
 
 
@@ -26,7 +26,7 @@ def row_sum(values: jax.Array) -> jax.Array:
 
 
 def row_sums(values: Values, warps: int) -> Values:
-    """Between warps each reduction takes its own barriers, so a pair goes as one."""
+    """Each value's row sums. Two are reduced together, which spares barriers between warps."""
     if len(values) != 2 or warps == 1:
         return list(map(row_sum, values))
     pairs = jnp.stack(jnp.broadcast_arrays(*values), -1)
@@ -39,10 +39,13 @@ def rescaled(exp_sums: Values, count: int, factor: jax.Array) -> Values:
     return [value * factor for value in sums[:count]] + sums[count:]
 
 
-def recentred(moments: Values, peak: jax.Array, mass_of: Callable[[Any], Any]) -> Values:
-    """The two sums that follow a peak in `Tile.moments`, about a higher one."""
+def recentred(
+    moments: Values, peak: jax.Array, mass_of: Callable[[jax.Array], jax.Array]
+) -> Values:
+    """The two sums of `Tile.moments`, moved from their own peak to a higher `peak`."""
     gap = jnp.maximum(moments[0] - peak, LOWEST)
-    mass = moments[1] * (factor := mass_of(gap))
+    factor = mass_of(gap)
+    mass = moments[1] * factor
     return [mass, moments[2] * factor + mass * gap]
 
 
@@ -51,7 +54,8 @@ def _row_peak(*groups: jax.Array) -> jax.Array:
     return jnp.where(peak > LOWEST, peak, LOWEST)
 
 
-def _totals(groups: Any) -> list[jax.Array]:
+def _totals(groups: Iterable[Iterable[jax.Array]]) -> list[jax.Array]:
+    """The sum of the groups' first values, the sum of their second values, and so on."""
     return [total(values) for values in zip(*groups, strict=True)]
 
 
@@ -67,7 +71,9 @@ class RegisterTile(Arithmetic):
 
     call: RowCall
 
-    def __init__(self, rows: Rows, tiling: Tiling, span: Any = 0, first: Any = None) -> None:
+    def __init__(
+        self, rows: Rows, tiling: Tiling, span: Index = 0, first: Index | None = None
+    ) -> None:
         super().__init__(rows.machine, rows.call)
         self.rows, self.tiling, self.span = rows, tiling, span
         self.width = rows.call.width * rows.call.row.shards
@@ -75,13 +81,15 @@ class RegisterTile(Arithmetic):
         self._first = span * tiling.span if first is None else first
         # How far any tile of this launch can go.
         self._reach = tiling.spans * tiling.span + (0 if first is None else self.call.width)
+        # Only the first span of a row stores the row's statistics and takes its edges.
         self._leads: Mask = None if tiling.spans == 1 else jnp.full((1, 1), span) == 0
         self._skip: jax.Array | None = None
         self._edges: list[RegisterChunk] = []
         if tiling.realigned:
             self._realign()
         self._held = self._step(0) if tiling.steps == 1 else []
-        self.summands: dict[str, list[jax.Array]] = {}  # A chunk each, of sums in registers.
+        # For each result that is summed over rows in registers, this tile's terms, chunk by chunk.
+        self.summands: dict[str, list[jax.Array]] = {}
 
     def _realign(self) -> None:
         """Cover each row with whole 16-byte vectors, and one small chunk for its ragged ends."""
@@ -94,7 +102,7 @@ class RegisterTile(Arithmetic):
         inside = columns < jnp.where(lanes < VECTOR, skip, self.call.width)
         self._edges = [RegisterChunk(self.rows, columns, both(inside, self._leads))]
 
-    def _step(self, step: Any, rereads: bool = False) -> list[RegisterChunk]:
+    def _step(self, step: Index, rereads: bool = False) -> list[RegisterChunk]:
         tiling, chunks = self.tiling, []
         if tiling.cuts:
             lanes = iota(tiling.chunk)
@@ -123,7 +131,7 @@ class RegisterTile(Arithmetic):
         column = self.load(at)
         return self.load(name, column, (column >= 0) & (column < self.width))
 
-    def scaled_exp(self, scale: Any, x: jax.Array) -> jax.Array:
+    def scaled_exp(self, scale: Scalar, x: jax.Array) -> jax.Array:
         """`exp(scale * x)`, with no more work for each element than `exp` has."""
         if self.call.main.dtype.itemsize == 2:
             return self.instruction(FAST_EXP2, x * (scale * math.log2(math.e)))
@@ -135,7 +143,7 @@ class RegisterTile(Arithmetic):
         def add(chunks: list[RegisterChunk]) -> list[jax.Array]:
             return _totals(map(terms, chunks))
 
-        def step(number: Any, lanes: Values) -> Values:
+        def step(number: Index, lanes: list[jax.Array]) -> list[jax.Array]:
             return _totals([lanes, add(self._step(number))])
 
         # Lanes are summed across only once, at the end, since that takes shuffles and barriers.
@@ -168,11 +176,12 @@ class RegisterTile(Arithmetic):
 
         return self._under_peak(logits, terms, move, lambda: scaled + self._count(plain))
 
-    def moments(self, logits: Callable[[RegisterChunk], jax.Array], scale: Any) -> Values:
+    def moments(self, logits: Callable[[RegisterChunk], jax.Array], scale: Scalar) -> Values:
         logits, mass_of = functools.cache(logits), functools.partial(self.scaled_exp, scale)
 
         def terms(peak: jax.Array, chunk: RegisterChunk) -> Values:
-            mass = mass_of(gap := logits(chunk) - peak)
+            gap = logits(chunk) - peak
+            mass = mass_of(gap)
             return [mass, mass * jnp.maximum(gap, LOWEST)]  # 0 times -inf is NaN.
 
         move = functools.partial(recentred, mass_of=mass_of)
@@ -193,7 +202,7 @@ class RegisterTile(Arithmetic):
         def highest(chunks: list[RegisterChunk]) -> jax.Array:
             return functools.reduce(jnp.maximum, map(logits, chunks))
 
-        def step(number: Any, lanes: Values) -> Values:
+        def step(number: Index, lanes: list[jax.Array]) -> list[jax.Array]:
             """Online softmax: each lane rescales its sums when its own peak rises."""
             chunks = self._step(number)
             peak = jnp.maximum(lanes[0], highest(chunks))
@@ -231,11 +240,12 @@ class RegisterTile(Arithmetic):
             return
         if not self._held:
             last = self.tiling.steps - 1
-            # Backwards, to begin with the columns that are still in the L2 cache.
+            # The loop runs backwards, to begin with the columns that are still in the L2 cache.
             loop(last + 1, lambda number, _: store(self._step(last - number, rereads=True)), None)
         store(self.chunks)
 
     def put(self, chunk: RegisterChunk, results: Arrays) -> None:
+        """Store one chunk of the results, or add it to their sums over rows."""
         for name, values in results.items():
             if name in self.call.sums.names and self.rows.layout.accumulates:
                 exist = self.rows.exist
@@ -247,7 +257,7 @@ class RegisterTile(Arithmetic):
             elif self.has(name):
                 chunk.store(name, values)
 
-    def store_per_row(self, **results: Any) -> None:
+    def store_per_row(self, **results: Scalar) -> None:
         for name, values in results.items():
             if self.has(name):
                 self.rows.store(name, values, mask=self._leads)

@@ -8,16 +8,16 @@ from jaxfused._kernels.cards import WARP
 from jaxfused._kernels.tiles.layout import LINE_BYTES, Layout
 
 VECTOR_BYTES = 16  # The widest access.
-VECTOR = 8  # Half-precision elements in one.
+VECTOR = 8  # The half-precision elements in one such access.
 SHORT = 512  # A row up to this width shares its program with others.
 MOST_SPANS = 2048  # One program holds the statistics of them all.
-_EIGHT_WARPS_UP_TO = 12288  # Columns. More warps spend longer at each barrier.
+_EIGHT_WARPS_UP_TO = 12288  # In columns. More warps would spend longer at each barrier.
 _ONE_PROGRAM_REDUCES = 8192  # Columns up to which a second launch costs more than it gains.
 _ONE_PROGRAM_MAPS = 4096  # Columns past which spans of half as many fill the card more evenly.
 _FILLING = 2**15  # Elements for each multiprocessor, which then has 16 or more one-warp spans.
 _STREAMED_AT_ONCE = 4096  # Elements in a chunk: a vector for each thread of 16 warps.
 _TWO_STREAMS_FIT = 2**16  # Columns up to which the L2 cache holds two rows a multiprocessor.
-_THREAD_HOLDS = 64  # Elements, past which it spills.
+_THREAD_HOLDS = 64  # A thread that holds more elements than this spills registers.
 _ONE_WARP_HOLDS = 1024  # Elements of short, odd rows, with their padding.
 _STRIDED_HELD = 1024, 8192  # The least and the most elements in a held tile of strided rows.
 
@@ -40,6 +40,8 @@ def clamp(number: int, least: int, most: int) -> int:
 
 @dataclass(frozen=True)
 class Tiling:
+    """The shape of a tile, and how programs cover the rows with such tiles."""
+
     rows: int  # Rows in a tile.
     chunk: int  # Columns in a chunk. Triton needs this and `rows` to be powers of two.
     chunks: int  # Chunks in registers at once: 768 columns are three of 256, with no padding.
@@ -67,10 +69,11 @@ class Tiling:
 def for_normalising(
     call: RowCall, held: int = 1, weighted: bool = False, busy: bool = False
 ) -> Tiling:
-    """For a kernel that reduces a row and then stores one, holding `held` values an element.
+    """The tiling of a kernel that reduces a row and then stores one.
 
-    It is `weighted` if it also reads a row that all rows share, and `busy` if it has so much
-    arithmetic that padding costs time. For sums over rows, see `summing`.
+    The kernel keeps `held` values for each element between its passes. It is `weighted` if it also
+    reads a row that all rows share, and `busy` if it has so much arithmetic that padding costs
+    time. For sums over rows, see `summing.py`.
     """
     card, width = call.card, call.width
     if call.strided:
@@ -94,7 +97,7 @@ def for_normalising(
 
 
 def for_reducing(call: RowCall, reads_bytes: bool = False) -> Tiling:
-    """For a kernel that only reduces its rows. One that `reads_bytes` has a mask of columns."""
+    """The tiling of a kernel that only reduces. One that `reads_bytes` has a mask of columns."""
     if call.strided or call.width <= _ONE_PROGRAM_REDUCES:
         return for_normalising(call)
     card = call.card
@@ -110,7 +113,7 @@ def for_reducing(call: RowCall, reads_bytes: bool = False) -> Tiling:
 
 
 def for_mapping(call: RowCall, realign: bool = True) -> Tiling:
-    """For a kernel with no reduction, whose spans are independent."""
+    """The tiling of a kernel with no reduction, whose spans are independent."""
     if call.strided:
         return strided(call)
     if call.width <= _ONE_PROGRAM_MAPS:
@@ -122,12 +125,15 @@ def for_mapping(call: RowCall, realign: bool = True) -> Tiling:
 
 
 def clusters_from(call: RowCall, on_a_full_card: int) -> int:
-    """For a forward kernel: with few rows, one that fits in registers is sooner done there."""
+    """The width from which a forward kernel is faster on clusters.
+
+    If there are few rows, any row that fits in registers is done sooner there.
+    """
     return call.card.most_held + 1 if call.rows < 3 * call.card.multiprocessors else on_a_full_card
 
 
 def over_statistics(call: RowCall, tiling: Tiling) -> Tiling:
-    """For the launch after a split `tiling`, where it only combines a few numbers for each row."""
+    """The tiling of the launch that only combines the statistics of a split `tiling`."""
     if call.strided:
         return tiling  # Its tiles have many rows already.
     # Two programs for each multiprocessor, and no more than a statistic for each thread.
@@ -152,14 +158,14 @@ def _streamed(call: RowCall, rows: int, chunk: int, chunks: int, warps: int) -> 
 
 
 def _realigned(call: RowCall, tiling: Tiling) -> Tiling:
-    """Rows that start off a 16-byte boundary would be read one element at a time."""
+    """`tiling`, realigned if its rows would otherwise be read one element at a time."""
     ragged = call.width * call.main.dtype.itemsize % VECTOR_BYTES != 0
     whole = any(map(call.is_full_size, call.arrays))
     return dataclasses.replace(tiling, realigned=ragged and whole and call.width > SHORT)
 
 
 def in_registers(call: RowCall, per_thread: int, warps: int = 4) -> Tiling:
-    """Whole rows. A long one gives each thread at least `per_thread` elements."""
+    """A tiling that holds whole rows. A long row gives a thread at least `per_thread` elements."""
     width, padded = call.width, next_power_of_two(call.width)
     if width > SHORT:
         if call.rows < 2 * call.card.multiprocessors:
@@ -181,7 +187,7 @@ def in_registers(call: RowCall, per_thread: int, warps: int = 4) -> Tiling:
 
 
 def split(call: RowCall, warps: int = 8, most_chunks: int = 4) -> Tiling:
-    """Spans as long as still leaves four programs for each multiprocessor."""
+    """A tiling with the longest spans that still give each multiprocessor four programs."""
     chunk = warps * WARP * VECTOR
     filling = call.rows * call.width // (chunk * 4 * call.card.multiprocessors)
     chunks = clamp(filling, 1, most_chunks)
@@ -190,7 +196,7 @@ def split(call: RowCall, warps: int = 8, most_chunks: int = 4) -> Tiling:
 
 
 def strided(call: RowCall) -> Tiling:
-    """Here it is neighbouring rows that are contiguous, and a tile takes a cache line of them."""
+    """The tiling of rows along a middle axis. A tile takes a cache line of neighbouring rows."""
     rows = min(LINE_BYTES // call.main.dtype.itemsize, next_power_of_two(call.rows))
     padded, (least, most) = next_power_of_two(call.width), _STRIDED_HELD
     if rows * padded <= most:

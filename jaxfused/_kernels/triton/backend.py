@@ -1,10 +1,9 @@
-"""The "triton" back end."""
+"""The "triton" back end, which prints a kernel as Triton source and launches it by jax-triton."""
 
 import functools
 import hashlib
 import linecache
 import warnings
-from typing import Any
 
 import jax
 import jax_triton
@@ -57,10 +56,10 @@ def _launch(capability: int, kernel: Kernel, operands: Arrays) -> Arrays:
 
 
 @functools.cache
-def _jit(name: str, source: str) -> Any:
+def _jit(name: str, source: str) -> triton.JITFunction:
     # Triton compiles a function's text, which it looks up by file name.
     path = f"<{name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
+    scope: dict[str, object] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
     exec(compile(source, path, "exec"), scope)
     return triton.jit(scope[name])

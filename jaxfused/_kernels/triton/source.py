@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.typing import ArrayLike
 
 from jaxfused._kernels.call import Types
-from jaxfused._kernels.tiles.machine import Kernel, Mask, assembly
+from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly
+from jaxfused._kernels.types import DType
 
 # Triton code that jnp has no word for: a template for its operands, and its result's type if any.
 _code_p = Primitive("jaxfused_triton_code")
@@ -46,9 +47,15 @@ _UNDERSTOOD = {"axes", "axis", "broadcast_dimensions", "dimension", "y", "out_sh
 _UNDERSTOOD |= {"dtype", "new_dtype", "new_sizes", "permutation", "shape", "weak_type"}
 
 
-def _code(template: str, *operands: Any, type_: Any = None) -> Any:
-    types = () if type_ is None else (type_,)
-    return next(iter(_code_p.bind(*operands, template=template, types=types)), None)
+def _code(template: str, *operands: jax.Array, type_: tuple[tuple[int, ...], DType]) -> jax.Array:
+    """Trace Triton code that has a result, whose shape and dtype are `type_`."""
+    [result] = _code_p.bind(*operands, template=template, types=(type_,))
+    return result
+
+
+def _statement(template: str, *operands: jax.Array) -> None:
+    """Trace Triton code that has no result."""
+    _code_p.bind(*operands, template=template, types=())
 
 
 def _access(function: str, name: str, operands: int, last_use: bool) -> str:
@@ -66,7 +73,7 @@ class _TracedMachine:
         return _code("tl.program_id(0)", type_=((), np.dtype("int32")))
 
     def load(
-        self, name: str, offsets: jax.Array, mask: Mask, fill: Any, last_use: bool = False
+        self, name: str, offsets: jax.Array, mask: Mask, fill: Fill, last_use: bool = False
     ) -> jax.Array:
         dtype = self.arrays[name].dtype
         masking = () if mask is None else (mask, jnp.full((), fill, dtype))
@@ -77,10 +84,10 @@ class _TracedMachine:
         self, name: str, offsets: jax.Array, values: jax.Array, mask: Mask, last_use: bool = False
     ) -> None:
         operands = [values.astype(self.arrays[name].dtype), *([] if mask is None else [mask])]
-        _code(_access("store", name, len(operands), last_use), offsets, *operands)
+        _statement(_access("store", name, len(operands), last_use), offsets, *operands)
 
     def barrier(self) -> None:
-        _code("tl.debug_barrier()")
+        _statement("tl.debug_barrier()")
 
     def instruction(self, name: str, *operands: jax.Array) -> jax.Array:
         text, constraints = assembly(name, len(operands))
@@ -112,18 +119,23 @@ def triton_source(kernel: Kernel, operands: Types, one_pointer: bool = False) ->
     return "\n".join([f"def {kernel.name}({', '.join(pointers)}):", *printer.lines, ""])
 
 
-def _require(printable: Any, primitive: str, what: str) -> None:
+def _require(printable: object, primitive: str, what: str) -> None:
     if not printable:
         raise NotImplementedError(f"Cannot print {primitive} with {what} as Triton source.")
 
 
-def _dtype(dtype: Any) -> str:
+def _aval(atom: Var | Literal) -> jax.core.ShapedArray:
+    assert isinstance(atom.aval, jax.core.ShapedArray)  # A kernel's values are all arrays.
+    return atom.aval
+
+
+def _dtype(dtype: DType) -> str:
     known = dtype.name.rstrip("123468") in ("bool", "int", "uint", "float", "bfloat")
     _require(known, "a value", f"dtype {dtype}")
     return "tl.int1" if dtype == np.bool_ else f"tl.{dtype}"
 
 
-def _constant(value: Any, aval: Any) -> str:
+def _constant(value: ArrayLike, aval: jax.core.ShapedArray) -> str:
     _require(aval.size == 1, "a constant", f"shape {aval.shape}")
     number = np.asarray(value).item()
     text = repr(number) if math.isfinite(number) else f"float('{number}')"
@@ -139,7 +151,7 @@ def _spread(axes: Sequence[int], rank: int) -> str:
 
 
 def _bitcast(old: int, new: int) -> str:
-    """A template. The halves of 32 bits lie along the last axis, the low one first."""
+    """A bitcast's template. The halves of 32 bits lie along the last axis, the low one first."""
     _require(old == new or {old, new} == {16, 32}, "a bitcast", f"{old} bits to {new}")
     raw = f"{{0}}.to(tl.uint{old}, bitcast=True)"
     halves = f"tl.join({raw}, {raw} >> 16).to(tl.uint16)"
@@ -147,9 +159,11 @@ def _bitcast(old: int, new: int) -> str:
     return ("{0}" if old == new else halves if old > new else whole) + ".to({dtype}, bitcast=True)"
 
 
-def _expression(eqn: Any, operands: list[str]) -> str:
-    name, params, result = eqn.primitive.name, dict(eqn.params), eqn.outvars[0].aval
-    first, bits = (eqn.invars or eqn.outvars)[0].aval, 8 * result.dtype.itemsize
+def _expression(eqn: JaxprEqn, operands: list[str]) -> str:
+    """The Triton expression for one equation, whose operands have these names."""
+    name, params, result = eqn.primitive.name, dict(eqn.params), _aval(eqn.outvars[0])
+    first = _aval(eqn.invars[0]) if eqn.invars else result
+    bits = 8 * result.dtype.itemsize
     kind = "float" if jnp.issubdtype(result.dtype, jnp.floating) else "int"
     template = _TEMPLATES.get(f"{name} {kind}") or _TEMPLATES.get(name, "")
     if name == "select_n":
@@ -180,7 +194,7 @@ def _expression(eqn: Any, operands: list[str]) -> str:
     return template.format(*operands, **fields)
 
 
-def _counts_up(loop: Any) -> bool:
+def _counts_up(loop: JaxprEqn) -> bool:
     """Whether a `while` is a `fori_loop`, which carries its counter and its end first."""
     test, body = loop.params["cond_jaxpr"].jaxpr, loop.params["body_jaxpr"].jaxpr
     carried = body.invars[loop.params["body_nconsts"] :]
@@ -205,21 +219,21 @@ class _Printer:
         self.lines.append("    " * indent + targets + (code or "pass"))
         return list(names)
 
-    def block(self, jaxpr: Any, arguments: Sequence[str], indent: int) -> list[str]:
+    def block(self, jaxpr: ClosedJaxpr, arguments: Sequence[str], indent: int) -> list[str]:
         """Print a closed jaxpr's operations, and return the names of its results."""
         constants = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
-        names = {var: _constant(value, var.aval) for var, value in constants}
+        names = {var: _constant(value, _aval(var)) for var, value in constants}
         names |= zip(jaxpr.jaxpr.invars, arguments, strict=True)
 
-        def name_of(atom: Any) -> str:
-            return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else names[atom]
+        def name_of(atom: Var | Literal) -> str:
+            return _constant(atom.val, _aval(atom)) if isinstance(atom, Literal) else names[atom]
 
         for eqn in jaxpr.eqns:
             results = self._operation(eqn, [name_of(atom) for atom in eqn.invars], indent)
             names |= zip(eqn.outvars, results, strict=True)
         return [name_of(atom) for atom in jaxpr.jaxpr.outvars]
 
-    def _operation(self, eqn: Any, operands: list[str], indent: int) -> list[str]:
+    def _operation(self, eqn: JaxprEqn, operands: list[str], indent: int) -> list[str]:
         results, params = [next(self._names) for _ in eqn.outvars], eqn.params
         if eqn.primitive.name == "scan":
             return self._loop(eqn, operands, results, indent)
@@ -234,8 +248,10 @@ class _Printer:
         _require(results, eqn.primitive.name, "no result")
         return self.emit(_expression(eqn, operands), indent, results)
 
-    def _branch(self, eqn: Any, operands: list[str], results: list[str], indent: int) -> list[str]:
-        """A `switch`: its operands are the branch's number and then the branches' arguments."""
+    def _branch(
+        self, eqn: JaxprEqn, operands: list[str], results: list[str], indent: int
+    ) -> list[str]:
+        """Print a `switch`, whose operands are the branch's number and then its arguments."""
         (index, *arguments), branches = operands, eqn.params["branches"]
         for number, branch in enumerate(branches):
             test = f"{'el' if number else ''}if {index} == {number}"
@@ -243,18 +259,29 @@ class _Printer:
             self.emit(", ".join(self.block(branch, arguments, indent + 1)), indent + 1, results)
         return results
 
-    def _loop(self, eqn: Any, operands: list[str], carried: list[str], indent: int) -> list[str]:
-        """A `fori_loop`: its operands are constants and then the carried values."""
+    def _loop(
+        self, eqn: JaxprEqn, operands: list[str], carried: list[str], indent: int
+    ) -> list[str]:
+        """Print a `scan` that stands for a `fori_loop`.
+
+        Its operands are constants and then the carried values.
+        """
         body, constants = eqn.params["jaxpr"], operands[: len(operands) - len(carried)]
         shapes = [aval.shape for aval in (*body.in_avals, *body.out_avals)]
-        _require(shapes == [v.aval.shape for v in (*eqn.invars, *eqn.outvars)], "scan", "xs or ys")
+        atoms: list[Var | Literal] = [*eqn.invars, *eqn.outvars]
+        _require(shapes == [_aval(atom).shape for atom in atoms], "scan", "xs or ys")
         self.emit(", ".join(operands[len(constants) :]), indent, carried)
         self.emit(f"for {next(self._names)} in range({eqn.params['length']}):", indent)
         updated = self.block(body, constants + carried, indent + 1)
         return self.emit(", ".join(updated), indent + 1, carried)
 
-    def _while(self, eqn: Any, operands: list[str], carried: list[str], indent: int) -> list[str]:
-        """Its operands are the condition's constants, the body's, and the carried values."""
+    def _while(
+        self, eqn: JaxprEqn, operands: list[str], carried: list[str], indent: int
+    ) -> list[str]:
+        """Print a `while`.
+
+        Its operands are the condition's constants, the body's, and the carried values.
+        """
         test, body, goes_on = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], next(self._names)
         first, last = eqn.params["cond_nconsts"], len(operands) - len(carried)
 

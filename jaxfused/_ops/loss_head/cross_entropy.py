@@ -151,7 +151,7 @@ class CrossEntropy:
     ) -> Arrays:
         projection = Projection(head, apply, x, kernel, bias)
         # For a lone chunk the forward pass stores the masses too. It then takes the very step that
-        # the backward pass repeats, and XLA runs that step once.
+        # the backward pass repeats, and XLA runs its product once.
         with_masses = bool(head.wanted) or (is_differentiated and projection.is_one_chunk)
 
         def of_chunk(own: _Inputs, counts: jax.Array | None) -> tuple[_Outputs, ParameterGradients]:
@@ -167,7 +167,7 @@ class CrossEntropy:
             found = projection.statistics(
                 f"{self.name}_with_gradients" if with_masses else self.name,
                 chunk,
-                largest_total=_largest_total(chunk, dlosses) if head.wanted else None,
+                largest_total=_largest_total(chunk, dlosses) if with_masses else None,
                 with_spread=bool(self.smoothing),
                 with_masses=with_masses,
                 with_slopes=with_masses and bool(self.smoothing) and head.softcap is not None,

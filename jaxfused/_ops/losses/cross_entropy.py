@@ -1,8 +1,8 @@
 """`softmax_cross_entropy_with_integer_labels`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
+from jaxfused._kernels.types import Size
 from jaxfused._ops import checks
 from jaxfused._ops.losses.kernels import cross_entropy as kernels
 from jaxfused._ops.rows import saved_sum, soft_capped
@@ -31,22 +32,37 @@ def softmax_cross_entropy_with_integer_labels(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """optax's function of this name: one loss a row, in at least float32.
+    """The cross-entropy of each row of logits, as optax's function of this name gives it.
 
     Args:
         logits: Scores, with the classes along `axis`.
-        labels: Integers with the shape of `logits` less `axis`; sizes of 1 in either broadcast.
-            A label that is neither a class nor `ignore_index` gives NaN for its row.
+        labels: Integers with the shape of `logits` less `axis`. Sizes of 1 in either broadcast. A
+            label that is neither a class nor `ignore_index` gives NaN for its row.
         axis: The axis of classes. Several axes are flattened, in the order given.
-        where: Which classes take part, with the rank of `logits`, or which rows, with the rank of
-            `labels`. A row with no class has loss and gradient 0.
-        ignore_index: Rows with this label have loss and gradient 0.
-        label_smoothing: The share of the target that is spread evenly over the classes.
+        where: With the rank of `logits`, it says which classes take part. With the rank of
+            `labels`, it says which rows do. A row with no class has a loss and a gradient of 0.
+        ignore_index: Rows with this label have a loss and a gradient of 0. Leave them out of a mean
+            yourself.
+        label_smoothing: The share of the target that is spread evenly over the classes that take
+            part.
         z_loss: Adds `z_loss * logsumexp**2`.
-        softcap: Replaces each logit `s` by `softcap * tanh(s / softcap)` first.
-        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split.
-            Labels count along the whole row.
+        softcap: First replaces each logit `s` by `softcap * tanh(s / softcap)`.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. Labels
+            count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        One loss for each row, in at least float32.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> logits, labels = jnp.zeros((3, 4)), jnp.array([2, 0, -100])
+        >>> losses = jaxfused.softmax_cross_entropy_with_integer_labels(
+        ...     logits, labels, ignore_index=-100
+        ... )
+        >>> print(*(f"{loss:.2f}" for loss in losses))
+        1.39 1.39 0.00
     """
     logits = checks.floats("logits", logits)
     labels = checks.labels(labels, logits.ndim)
@@ -67,7 +83,9 @@ def softmax_cross_entropy_with_integer_labels(
         )
     checks.broadcasts_to("where", where, shape, of="logits")
     if len(axes) != 1:
-        order = axes if axis is None else [int(one) for one in checks.several(axis)]
+        order = (
+            axes if axis is None else [checks.integer("axis", one) for one in checks.several(axis)]
+        )
         where = None if where is None else _classes_last(where, shape, order)
         logits, axes = _classes_last(logits, logits.shape, order), (-1,)
 
@@ -83,7 +101,7 @@ def softmax_cross_entropy_with_integer_labels(
     return loss.squeeze(axes)
 
 
-def _classes_last(array: jax.Array, shape: tuple[int, ...], axes: Any) -> jax.Array:
+def _classes_last(array: jax.Array, shape: tuple[int, ...], axes: Sequence[int]) -> jax.Array:
     array = jnp.moveaxis(jnp.broadcast_to(array, shape), axes, range(-len(axes), 0))
     rows = array.ndim - len(axes)
     return array.reshape(*array.shape[:rows], math.prod(array.shape[rows:]))
@@ -98,7 +116,9 @@ class _Loss(RowOp):
 
     replicated = ("labels", "loss", "dloss", "peak", "total", "classes")
 
-    def _rows(self, logits: jax.Array, labels: jax.Array, where: Any) -> tuple[Any, Any, Any]:
+    def _rows(
+        self, logits: jax.Array, labels: jax.Array, where: jax.Array | None
+    ) -> tuple[jax.Array, Size | jax.Array, jax.Array]:
         """Which classes are visible, how many, and which rows count."""
         visible = jnp.broadcast_to(True if where is None else where.astype(bool), logits.shape)
         classes = self.row.width(logits) if where is None else self.row.sum(visible)
@@ -120,7 +140,9 @@ class CrossEntropy(_Loss, Differentiable):
     kernels = kernels.FORWARD
     differentiable = ("loss",)
 
-    def reference(self, logits: jax.Array, labels: jax.Array, where: Any = None) -> Arrays:
+    def reference(
+        self, logits: jax.Array, labels: jax.Array, where: jax.Array | None = None
+    ) -> Arrays:
         visible, classes, counts = self._rows(logits, labels, where)
         capped = self._capped(widen(logits))
         peak, total = self.row.peak_and_total(jnp.where(visible, capped, -jnp.inf))
@@ -136,7 +158,7 @@ class CrossEntropy(_Loss, Differentiable):
         loss = jnp.where(counts, jnp.where(self._is_class(labels, logits), loss, jnp.nan), 0)
         saved = {"peak": peak, "total": total}
         if where is not None:
-            saved["classes"] = classes.astype(loss.dtype)
+            saved["classes"] = jnp.asarray(classes).astype(loss.dtype)
         return {"loss": loss} | saved
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
@@ -158,8 +180,8 @@ class CrossEntropyBackward(_Loss):
         peak: jax.Array,
         total: jax.Array,
         dloss: jax.Array,
-        where: Any = None,
-        **_: Any,
+        where: jax.Array | None = None,
+        **_: jax.Array,
     ) -> Arrays:
         visible, classes, counts = self._rows(logits, labels, where)
         is_label = self.row.columns(logits) == labels

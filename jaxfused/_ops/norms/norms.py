@@ -1,7 +1,6 @@
 """`rms_norm` and `layer_norm`, each with or without the residual sum before it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Sums, unfused, widen
+from jaxfused._kernels.types import DType
 from jaxfused._ops import checks
 from jaxfused._ops.norms.kernels import norms as kernels
 
@@ -28,19 +28,31 @@ def rms_norm(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`x * rsqrt(mean(x**2) + epsilon) * (scale + scale_offset)`, in at least float32.
+    """RMSNorm: `x * rsqrt(mean(x**2) + epsilon) * (scale + scale_offset)`, in at least float32.
 
     Args:
         x: An array of any shape.
-        scale: One weight a feature, with the shape that `x` has along `axis`, in the order of
-            `x`'s own axes. Its gradient is summed in float32, the same bit for bit on every run.
-        axis: The axis or axes that the mean is taken over.
+        scale: One weight for each feature. It has the shape of the axes in `axis`, in the order
+            that they have in `x`. Its gradient is summed in float32, with the same bits on every
+            run.
+        axis: The axis or axes that are normalised.
         epsilon: Added to the mean square.
         scale_offset: Added to `scale`. Gemma uses 1.
-        dtype: The result's dtype. None means that of `x`.
-        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. `scale`
-            is then split in the same way.
+        dtype: The result's dtype. None means that of `x`, whatever `scale` has.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. The
+            weights are then split in the same way.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The normalised array, with the shape of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> x = jnp.array([3.0, 4.0], jnp.bfloat16)
+        >>> y = jaxfused.rms_norm(x, jnp.array([1.0, 10.0]), dtype=jnp.float32)
+        >>> print(*(f"{value:.2f}" for value in y))
+        0.85 11.31
     """
     options = axis, epsilon, scale_offset, dtype, axis_name, implementation
     return _normalise(False, checks.floats("x", x), None, scale, None, *options)["y"]
@@ -58,10 +70,34 @@ def add_rms_norm(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`rms_norm(x + residual, ...)` and `x + residual`, in one kernel.
+    """The residual sum `x + residual` and its `rms_norm`, from one kernel.
 
-    `residual` has the shape of `x`, and may have another float dtype. The other arguments are
-    those of `rms_norm`.
+    Args:
+        x: An array of any shape.
+        residual: An array with the shape of `x`. If their dtypes differ, the sum has the promoted
+            one. A weakly typed array, such as `jnp.full(shape, 0.0)`, takes the other's dtype, as
+            in `x + residual`.
+        scale: One weight for each feature. It has the shape of the axes in `axis`, in the order
+            that they have in `x`. Its gradient is summed in float32, with the same bits on every
+            run.
+        axis: The axis or axes that are normalised.
+        epsilon: Added to the mean square.
+        scale_offset: Added to `scale`. Gemma uses 1.
+        dtype: The norm's dtype. None means that of the sum, whatever `scale` has.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. The
+            weights are then split in the same way.
+        implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The norm of the sum, and the sum.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> x, residual = jnp.array([3.0, 4.0], jnp.bfloat16), jnp.ones(2, jnp.float32)
+        >>> normalised, stream = jaxfused.add_rms_norm(x, residual, dtype=x.dtype)
+        >>> print(normalised.dtype, stream.dtype, stream)
+        bfloat16 float32 [4. 5.]
     """
     options = axis, epsilon, scale_offset, dtype, axis_name, implementation
     x, residual = _addends(x, residual)
@@ -81,10 +117,32 @@ def layer_norm(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`rms_norm(x - mean(x), scale, ...) + bias`, in at least float32 and rounded once.
+    """LayerNorm: `rms_norm(x - mean(x), scale) + bias`, in at least float32 and rounded once.
 
-    The variance is that of the centred values, so a large mean costs no accuracy. `bias` has the
-    shape of `scale`, and the other arguments are those of `rms_norm`.
+    The variance is that of the centred values, so a large mean costs no accuracy.
+
+    Args:
+        x: An array of any shape.
+        scale: One weight for each feature. It has the shape of the axes in `axis`, in the order
+            that they have in `x`. Its gradient is summed in float32, with the same bits on every
+            run.
+        bias: Added last. It has the shape of `scale`.
+        axis: The axis or axes that are normalised.
+        epsilon: Added to the variance.
+        scale_offset: Added to `scale`. Gemma uses 1.
+        dtype: The result's dtype. None means that of `x`, whatever `scale` has.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. The
+            weights are then split in the same way.
+        implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The normalised array, with the shape of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> print(*(f"{y:.2f}" for y in jaxfused.layer_norm(10_000 + jnp.arange(4.0))))
+        -1.34 -0.45 0.45 1.34
     """
     options = axis, epsilon, scale_offset, dtype, axis_name, implementation
     return _normalise(True, checks.floats("x", x), None, scale, bias, *options)["y"]
@@ -103,15 +161,43 @@ def add_layer_norm(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`layer_norm(x + residual, ...)` and `x + residual`, in one kernel, as `add_rms_norm`."""
+    """The residual sum `x + residual` and its `layer_norm`, from one kernel.
+
+    Args:
+        x: An array of any shape.
+        residual: An array with the shape of `x`. If their dtypes differ, the sum has the promoted
+            one. A weakly typed array, such as `jnp.full(shape, 0.0)`, takes the other's dtype, as
+            in `x + residual`.
+        scale: One weight for each feature. It has the shape of the axes in `axis`, in the order
+            that they have in `x`. Its gradient is summed in float32, with the same bits on every
+            run.
+        bias: Added last. It has the shape of `scale`.
+        axis: The axis or axes that are normalised.
+        epsilon: Added to the variance.
+        scale_offset: Added to `scale`. Gemma uses 1.
+        dtype: The norm's dtype. None means that of the sum, whatever `scale` has.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. The
+            weights are then split in the same way.
+        implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The norm of the sum, and the sum.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> normalised, stream = jaxfused.add_layer_norm(jnp.array([0.0, 2.0]), jnp.ones(2))
+        >>> print(*(f"{y:.2f}" for y in normalised), stream)
+        -1.00 1.00 [1. 3.]
+    """
     options = axis, epsilon, scale_offset, dtype, axis_name, implementation
     x, residual = _addends(x, residual)
     results = _normalise(True, x, residual, scale, bias, *options)
     return results["y"], results["sum"]
 
 
-def _addends(x: Any, residual: Any) -> tuple[jax.Array, jax.Array]:
-    """Both as floats. One that is weakly typed takes the dtype that their sum has."""
+def _addends(x: ArrayLike, residual: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """The two addends as floats. One that is weakly typed takes the dtype that their sum has."""
 
     def addend(name: str, value: jax.Array, other: jax.Array) -> jax.Array:
         weak = jax.typeof(value).weak_type and jnp.issubdtype(other.dtype, jnp.floating)
@@ -142,28 +228,34 @@ def _normalise(
     row = checks.row(axis, x.ndim, axis_name)
     scale = checks.weight("scale", scale, row, x, residual)
     bias = checks.weight("bias", bias, row, x, residual)
-    numbers = checks.number("epsilon", epsilon, least=0), checks.scale_offset(scale_offset, scale)
-    op = Norm(row, centres, residual is not None, *numbers, checks.dtype(dtype))
+    op = Norm(
+        row,
+        centres=centres,
+        adds=residual is not None,
+        epsilon=checks.number("epsilon", epsilon, least=0),
+        scale_offset=checks.scale_offset(scale_offset, scale),
+        dtype=checks.dtype(dtype),
+    )
     return apply(op, implementation, x=x, residual=residual, scale=scale, bias=bias)
 
 
-def _rounded_sum(x: jax.Array, residual: jax.Array) -> tuple[jax.Array, Any]:
-    """`widen(x + residual)` with the rounding, which XLA would drop, and the sum's dtype."""
+def _rounded_sum(x: jax.Array, residual: jax.Array) -> tuple[jax.Array, DType]:
+    """The sum in at least float32, and its own dtype. XLA would drop a rounding by two casts."""
     dtype = jnp.promote_types(x.dtype, residual.dtype)
     total = widen(x) + widen(residual)
     if total.dtype == dtype:
         return total, dtype
     # Fewer exponent bits would flush float16's subnormal numbers to 0.
     total = lax.reduce_precision(total, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
-    if dtype != jnp.bfloat16:  # Which overflows where float32 does.
+    if dtype != jnp.bfloat16:  # bfloat16 overflows where float32 does.
         total = jnp.where(abs(total) > float(jnp.finfo(dtype).max), total * jnp.inf, total)
     return total, dtype
 
 
 @dataclass(frozen=True)
 class _Normalisation(RowOp):
-    centres: bool
-    adds: bool
+    centres: bool  # Whether the mean is taken out first, as LayerNorm does.
+    adds: bool  # Whether a residual is added first.
     epsilon: float
     scale_offset: float
 
@@ -173,12 +265,13 @@ class _Normalisation(RowOp):
     def name(self) -> str:
         return f"{'add_' if self.adds else ''}{'layer' if self.centres else 'rms'}_norm"
 
-    def unit(self, x: jax.Array) -> tuple[jax.Array, Arrays]:
-        """`x` normalised as the kernels do it, and the statistics that took."""
+    def normalised(self, x: jax.Array) -> tuple[jax.Array, Arrays]:
+        """`x` normalised as the kernels do it, and the statistics that they save."""
         if not self.centres:  # Without the variance's clamp, a CPU makes this one fusion.
             inverse = lax.rsqrt(self.row.mean(x * x) + self.epsilon)
             return x * inverse, {"inverse": inverse}
-        x -= (mean := unfused(self.row.mean(lax.stop_gradient(x))))
+        mean = unfused(self.row.mean(lax.stop_gradient(x)))
+        x -= mean
         drift = self.row.mean(x)
         inverse = kernels.inverse_deviation(self.row.mean(x * x), drift, self.epsilon)
         return (x - drift) * inverse, {"mean": mean, "drift": drift, "inverse": inverse}
@@ -189,17 +282,21 @@ class _Normalisation(RowOp):
 
 @dataclass(frozen=True)
 class Norm(_Normalisation, Differentiable):
-    dtype: Any
-    saves: bool = False
+    dtype: DType | None
+    saves: bool = False  # Whether the statistics are among the results.
 
     kernels = kernels.FORWARD
     differentiable = ("y", "sum")
 
     def reference(
-        self, x: jax.Array, residual: Any = None, scale: Any = None, bias: Any = None
+        self,
+        x: jax.Array,
+        residual: jax.Array | None = None,
+        scale: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> Arrays:
-        x, dtype = _rounded_sum(x, residual) if self.adds else (widen(x), x.dtype)
-        unit, statistics = self.unit(x)
+        x, dtype = (widen(x), x.dtype) if residual is None else _rounded_sum(x, residual)
+        unit, statistics = self.normalised(x)
         y = self.scaled(unit, scale)
         y = (y if bias is None else y + widen(bias)).astype(self.dtype or dtype)
         results = {"y": y} | ({"sum": x.astype(dtype)} if self.adds else {})
@@ -226,7 +323,7 @@ class Norm(_Normalisation, Differentiable):
 
 @dataclass(frozen=True)
 class NormBackward(_Normalisation):
-    dtype: tuple[Any, ...]  # Of `dx`, and of `dresidual` if that differs.
+    dtype: tuple[DType, ...]  # The dtype of `dx`, and that of `dresidual` if that differs.
 
     kernels = kernels.BACKWARD
 
@@ -235,12 +332,20 @@ class NormBackward(_Normalisation):
         return f"{super().name}_backward"
 
     def reference(
-        self, x: jax.Array, dy: jax.Array, scale: Any = None, dsum: Any = None, **_: Any
+        self,
+        x: jax.Array,
+        dy: jax.Array,
+        scale: jax.Array | None = None,
+        dsum: jax.Array | None = None,
+        **_: jax.Array,
     ) -> Arrays:
         """The saved statistics are constants to autodiff, so this takes them again."""
-        (unit, statistics), dunit = self.unit(widen(x)), self.scaled(widen(dy), scale)
+        unit, statistics = self.normalised(widen(x))
+        dunit = self.scaled(widen(dy), scale)
         dx = dunit - unit * self.row.mean(dunit * unit)
         dx = statistics["inverse"] * (dx - self.row.mean(dunit) if self.centres else dx)
-        dx = dx + widen(dsum) if self.adds else dx
-        results = dict(zip(("dx", "dresidual"), map(dx.astype, self.dtype), strict=False))
+        dx = dx if dsum is None else dx + widen(dsum)
+        results = {"dx": dx.astype(self.dtype[0])}
+        if len(self.dtype) > 1:
+            results["dresidual"] = dx.astype(self.dtype[1])
         return results | self.sums.of(dscale=widen(dy) * unit, dbias=widen(dy))

@@ -34,14 +34,22 @@ class DispatchPlan(NamedTuple):
 
 
 def routing_bitmatrix(indices: ArrayLike, num_experts: int) -> jax.Array:
-    """Each token's experts as a set of bits: expert `e` is bit `e % 32` of word `e // 32`.
+    """Each token's experts as a set of bits. This is plain jnp on every device.
 
     Args:
-        indices: `(..., k)` experts. An index out of range is padding, and sets no bit.
+        indices: Each token's experts, of shape `(..., k)`. An index out of range is padding, and
+            sets no bit.
         num_experts: How many experts there are.
 
     Returns:
-        uint32 words, `(..., ceil(num_experts / 32))`.
+        uint32 words of shape `(..., ceil(num_experts / 32))`. Expert `e` is bit `e % 32` of word
+        `e // 32`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> print(jaxfused.routing_bitmatrix(jnp.array([[1, 2], [0, 2]]), 4).tolist())
+        [[6], [5]]
     """
     indices = checks.indices("indices", indices)
     checks.has_axes("indices", indices, 1, "an axis of chosen experts")
@@ -68,12 +76,25 @@ def _bitmatrix(indices: jax.Array, num_experts: int) -> jax.Array:
 def dispatch_plan(
     indices: ArrayLike, num_experts: int, *, implementation: str | None = None
 ) -> DispatchPlan:
-    """Sort the flattened `indices` by expert, stably, and count each expert's share.
+    """Sort the flattened `(token, slot)` pairs by expert, stably, and count each expert's pairs.
+
+    The plan is what `dispatch`, `ragged_dot` and `combine` take. Do not edit it: to drop a pair,
+    give it an index out of range first.
 
     Args:
-        indices: Experts, of any shape. An index out of range is padding.
+        indices: Experts, of any shape, with fewer than 2^31 entries. An index out of range is
+            padding, which counts for no expert and comes last.
         num_experts: How many experts there are.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The `group_sizes`, the `order` and the `inverse_order`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> print(*jaxfused.dispatch_plan(jnp.array([[1, 2], [0, 2]]), 4))
+        [1 1 2 0] [2 0 1 3] [1 2 0 3]
     """
     experts = checks.indices("indices", indices)
     checks.countable("indices", experts.size, "entries")
@@ -91,7 +112,7 @@ def _checked_experts(num_experts: int) -> int:
 @dataclass(frozen=True)
 class Plan(RowOp):
     experts: int
-    name: str = "dispatch_plan"  # Or that of the call that it is a step of.
+    name: str = "dispatch_plan"  # As a step of another op, it has that op's name.
 
     kernels = kernels.SORT
     splits = False  # The sort is over all devices' tokens, so each needs them all.

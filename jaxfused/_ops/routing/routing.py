@@ -1,7 +1,7 @@
 """`top_k_routing`: which experts each token goes to, and with what weights."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,17 @@ from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, gather, widen
 from jaxfused._ops import checks
 from jaxfused._ops.routing.kernels import routing as kernels
-from jaxfused._ops.routing.router import SCORES, Router, competing
+from jaxfused._ops.routing.router import SCORES, Router, SoftmaxSums, competing
 from jaxfused._ops.rows import largest, scatter
 
 
 class Routing(NamedTuple):
-    """The experts chosen for each token, best first. Both arrays are `(..., k)`."""
+    """The experts chosen for each token, best first.
+
+    Attributes:
+        weights: Each chosen expert's weight, of shape `(..., k)`.
+        indices: The chosen experts as int32, of the same shape.
+    """
 
     weights: jax.Array
     indices: jax.Array
@@ -40,23 +45,50 @@ def top_k_routing(
     token_mask: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> Routing:
-    """Pick `k` experts for each token. The defaults give a softmax over the `k` largest logits.
+    """Pick `k` experts for each token, and give each a weight.
+
+    The defaults give a softmax over the `k` largest logits. These options give some known routers:
+
+    | Model | Experts | `k` | Options |
+    |---|---|---|---|
+    | Mixtral | 8 | 2 | |
+    | gpt-oss | 128 | 4 | |
+    | Qwen3 | 128 | 8 | |
+    | Qwen3.5 | 512 | 10 | |
+    | Llama 4 | 16 | 1 | `score="sigmoid", renormalize=False` |
+    | DeepSeek-V2 | 160 | 6 | `renormalize=False, num_groups=8, top_groups=3, scale=16.0` |
+    | Kimi K2 | 384 | 8 | `score="sigmoid", selection_bias=bias, scale=2.827` |
+    | DeepSeek-V3 | 256 | 8 | As Kimi K2, but `num_groups=8, top_groups=4, scale=2.5` |
 
     Args:
-        logits: `(..., experts)`. The weights have this dtype.
+        logits: The router's logits, of shape `(..., experts)`.
         k: How many experts a token gets.
-        score: "softmax" over all experts, "sigmoid", "sqrt_softplus", or "identity", whose
-            weights are the chosen logits and are never renormalised.
-        renormalize: Make the chosen scores sum to 1.
-        selection_bias: `(experts,)`, added to the scores for ranking only. It has no gradient.
-        num_groups: Split the experts into this many groups of neighbours.
-        top_groups: Only this many groups compete; None keeps all. A group counts as the sum of
-            its two best biased scores, or as its best score when there is no bias.
-        scale: Multiplies the weights last. One number, which may be traced.
-        indices: `(..., k)`, a recorded choice to replay. An index out of range is padding.
-        token_mask: `(...)`, false for padding, whose weights and gradients are 0 and whose
-            indices are the number of experts.
+        score: `"softmax"` over all experts, `"sigmoid"`, `"sqrt_softplus"`, or `"identity"`. With
+            the last, the weights are the chosen logits and are never renormalised.
+        renormalize: Makes the chosen scores sum to 1.
+        selection_bias: `(experts,)`, added to the scores for ranking only. Its gradient is 0.
+        num_groups: Splits the experts into this many groups of neighbours.
+        top_groups: Only this many of the best groups compete, and None means all. A group counts
+            as the sum of its two best biased scores, or without a bias as its best score.
+        scale: Multiplies the weights last. It is one number, which may be traced and then has a
+            gradient.
+        indices: A recorded choice of shape `(..., k)`, to replay in that order. An index out of
+            range is padding.
+        token_mask: Of shape `(...)`, and false for padding. Padding has a weight and a gradient of
+            0, and its index is the number of experts.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The `weights`, in the dtype of `logits`, and the experts' `indices`. Both have shape
+        `(..., k)`, with the best expert first.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> logits = jnp.array([[0.0, 2.0, 1.0, -1.0], [3.0, 0.0, 3.0, 0.0]])
+        >>> weights, experts = jaxfused.top_k_routing(logits, 2)
+        >>> print(*(f"{weight:.2f}" for weight in weights[0]), experts.tolist())
+        0.73 0.27 [[1, 2], [0, 2]]
     """
     logits = checks.floats("logits", logits)
     checks.has_axes("logits", logits, 1, "an axis of experts")
@@ -92,7 +124,7 @@ def top_k_routing(
     results = apply(
         Route(Row(), router),
         implementation,
-        logits=widen(logits) if traced else logits,  # So that the weights are rounded once.
+        logits=widen(logits) if traced else logits,  # The weights are rounded once, below.
         bias=selection_bias,
         replay=indices,
         token_mask=None if token_mask is None else token_mask[..., None],
@@ -105,7 +137,7 @@ def top_k_routing(
 
 
 def _groups(experts: int, k: int, num_groups: int, top_groups: int | None) -> tuple[int, int]:
-    """The checked numbers of groups and of kept groups; one of one if none is left out."""
+    """The checked numbers of groups and of kept groups. Keeping all is the same as one group."""
     groups = checks.integer("num_groups", num_groups, least=1)
     if experts % groups:
         raise ValueError(f"num_groups is {groups}. It must divide the {experts} experts.")
@@ -130,32 +162,38 @@ class Route(RowOp, Differentiable):
     splits = False
 
     def reference(
-        self, logits: jax.Array, bias: Any = None, replay: Any = None, token_mask: Any = None
+        self,
+        logits: jax.Array,
+        bias: jax.Array | None = None,
+        replay: jax.Array | None = None,
+        token_mask: jax.Array | None = None,
     ) -> Arrays:
         router, wide, experts = self.router, widen(logits), logits.shape[-1]
-        row = self.row.peak_and_total(wide)
-        indices = self._choose(logits, bias, row) if replay is None else replay
+        softmax_sums = self.row.peak_and_total(wide)
+        indices = self._choose(logits, bias, softmax_sums) if replay is None else replay
         valid = jnp.ones(indices.shape, bool) if token_mask is None else token_mask.astype(bool)
         if replay is not None:
             valid &= (indices >= 0) & (indices < experts)
         chosen = jnp.take_along_axis(wide, indices, -1, mode="clip")
         indices = jnp.where(valid, indices, experts)
-        weights = router.weights(chosen, valid, row) if router.k else chosen
+        weights = router.weights(chosen, valid, softmax_sums) if router.k else chosen
         return {"weights": (weights * router.scale).astype(logits.dtype), "indices": indices}
 
-    def _choose(self, logits: jax.Array, bias: Any, row: Any) -> jax.Array:
+    def _choose(
+        self, logits: jax.Array, bias: jax.Array | None, softmax_sums: SoftmaxSums
+    ) -> jax.Array:
         router, wide = self.router, widen(logits)
         ranking = wide if router.groups > 1 else logits  # Widening can lose a NaN's sign.
         if bias is not None:
-            ranking = competing(router.scores(wide, row) + bias.astype(wide.dtype))
+            ranking = competing(router.scores(wide, softmax_sums) + bias.astype(wide.dtype))
         if router.groups > 1:
             size = logits.shape[-1] // router.groups
             grouped = competing(ranking).reshape(*logits.shape[:-1], router.groups, size)
             if bias is None or size == 1:
-                merit = grouped.max(-1)
+                group_scores = grouped.max(-1)
             else:
-                merit = competing(lax.top_k(grouped, 2)[0].sum(-1))
-            best = largest(merit, router.top_groups)
+                group_scores = competing(lax.top_k(grouped, 2)[0].sum(-1))
+            best = largest(group_scores, router.top_groups)
             kept = (best[..., None] == jnp.arange(router.groups)).any(-2)
             ranking = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(logits.shape)
         return largest(ranking, router.k)
@@ -182,11 +220,11 @@ class RouteBackward(RowOp):
         valid = indices < experts
         # Padding may hold anything, NaN included.
         wide = jnp.where(valid.any(-1, keepdims=True), widen(logits), 0)
-        row = self.row.peak_and_total(wide)
+        softmax_sums = self.row.peak_and_total(wide)
         dchosen = widen(dweights)
         if router.k:
-            dchosen = router.gradients(widen(gather(logits, indices)), valid, row, dchosen)
+            dchosen = router.gradients(widen(gather(logits, indices)), valid, softmax_sums, dchosen)
         dlogits = scatter(dchosen, indices, experts)
         if router.weighs_whole_row:
-            dlogits -= router.scores(wide, row) * dchosen.sum(-1, keepdims=True)
+            dlogits -= router.scores(wide, softmax_sums) * dchosen.sum(-1, keepdims=True)
         return {"dlogits": dlogits.astype(logits.dtype)}

@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +16,13 @@ from jaxfused._dispatch.op import Apply
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, widen
+from jaxfused._kernels.types import DType, Index, Size
 from jaxfused._ops import checks
 from jaxfused._ops.sampling import rules
 from jaxfused._ops.sampling.kernels import sampling as kernels
 
 _MOST_CONSTANT_ROWS = 4096  # XLA spends a launch on an iota, and none on a constant.
-_BLOCK = 128  # One float32 is too coarse to choose among a vocabulary, so two choose in turn.
+_BLOCK = 128  # One float32 is too coarse for a vocabulary, so a draw picks a block, then a class.
 
 
 def sample(
@@ -36,63 +36,89 @@ def sample(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """One int32 token for each row of the last axis, drawn exactly and without a sort.
+    """Draw one token for each row of logits, exactly and without a sort.
 
-    Each option is a number, or an array that broadcasts to the rows. They apply in the order below.
+    Each option is a number, or an array that broadcasts to the rows, so one compiled step can serve
+    requests that differ. The options apply in the order below, which is Hugging Face's. A number
+    that is infinite or out of range is an error. An array's entry is read as each option says.
+
     The best token is always kept, tied tokens are kept or dropped together, and `-inf` is never
-    drawn. A row with a NaN, or with nothing but `-inf`, gives -1; one with `+inf` gives the first.
-
-    A number out of range is an error. In an array it counts as the nearest that is in range, and
-    NaN as a temperature of 0 or as an option that is off.
+    drawn.
 
     Args:
-        key: One key, typed or raw, for all the rows. Inside a `shard_map` that splits the rows,
-            give each part its own with `jax.random.fold_in`.
+        key: One key, typed or raw, from which the rows draw independently. For a key for each row,
+            use `jax.vmap`. Inside a `shard_map` that splits the rows, fold `jax.lax.axis_index`
+            into the key, or every device draws the same random numbers.
         logits: Scores, with the classes along the last axis.
-        temperature: Divides the logits. At 0 the token is the first largest logit.
-        top_k: Keeps the logits that are at least the k-th largest. 0 keeps all.
+        temperature: Divides the logits. At 0 the token is the first largest logit. In an array, a
+            negative entry or NaN counts as 0.
+        top_k: Keeps the logits that are at least the k-th largest. 0, a negative number, or more
+            than there are classes keeps all. If no row needs it, leave it out: an array of zeros
+            gives the same distribution, but top-p on flat rows then takes half as long again.
         top_p: Keeps a token if the strictly more probable ones, renormalised after `top_k`, sum to
-            less than this.
-        min_p: Keeps a token whose probability is at least this share of the largest.
+            less than this. An array is clipped to [0, 1], and NaN keeps all.
+        min_p: Keeps a token whose probability is at least this share of the largest. An array is
+            read as for `top_p`.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the classes are split.
             They are gathered, and tokens count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        One int32 token for each row. A row with a NaN, or with nothing but `-inf`, gives -1. A row
+        with `+inf` gives the first such token.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> key, logits = jax.random.key(0), jnp.log(jnp.array([0.15, 0.5, 0.05, 0.3]))
+        >>> print(jnp.unique(jaxfused.sample(key, jnp.tile(logits, (1000, 1)), top_p=0.7)))
+        [1 3]
+        >>> requests = dict(temperature=jnp.array([0.0, 0.8]), top_k=jnp.array([0, 1]))
+        >>> print(jax.jit(jaxfused.sample)(key, jnp.stack([logits, -logits]), **requests))
+        [1 2]
     """
     words, logits = _words(key), checks.floats("logits", logits)
     checks.has_axes("logits", logits, 1, "a last axis of classes")
     row, rows = checks.row(-1, logits.ndim, axis_name), logits.shape[:-1]
 
-    def option(name: str, value: Any, off: float, most: float = math.inf) -> jax.Array | None:
-        is_count = name == "top_k"
-        if isinstance(value, numbers.Real | np.generic):
-            number = (checks.integer if is_count else checks.number)(name, value, 0, most)
-            value = None if number == off else checks.index(name, number) if is_count else number
-        if value is None:
-            return None
-        array = checks.indices(name, value) if is_count else checks.parameter(name, value, logits)
+    def per_row(name: str, array: jax.Array) -> jax.Array:
         checks.broadcasts_to(name, array, rows, of="the rows")
         return lax.stop_gradient(array)[..., None]
 
+    def real(name: str, value: ArrayLike | None, off: float, most: float) -> jax.Array | None:
+        if isinstance(value, numbers.Real | np.generic):
+            number = checks.number(name, value, 0, most)
+            value = None if number == off else number
+        return None if value is None else per_row(name, checks.parameter(name, value, logits))
+
+    def count(name: str, value: ArrayLike | None) -> jax.Array | None:
+        if isinstance(value, numbers.Real | np.generic):
+            number = checks.index(name, value)
+            value = None if number <= 0 else number  # Servers use both 0 and -1 for "off".
+        return None if value is None else per_row(name, checks.indices(name, value))
+
     options = rules.Options(
-        option("temperature", temperature, off=1),
-        option("top_k", top_k, off=0),
-        option("top_p", top_p, off=1, most=1),
-        option("min_p", min_p, off=0, most=1),
+        temperature=real("temperature", temperature, off=1, most=math.inf),
+        top_k=count("top_k", top_k),
+        top_p=real("top_p", top_p, off=1, most=1),
+        min_p=real("min_p", min_p, off=0, most=1),
     )
     operands = dict(logits=lax.stop_gradient(logits), key=words, row=_numbered(rows))
     return apply(Sample(row), implementation, **operands, **options._asdict())["token"].squeeze(-1)
 
 
-def _words(key: Any) -> jax.Array:
+def _words(key: ArrayLike) -> jax.Array:
     """Two uint32s from a key. A kernel hashes them, which spares XLA a launch for random bits."""
     key, how = checks.unwrapped(key), "Pass a key from jax.random.key, and then the logits."
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key has type {type(key).__name__}. {how}")
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        try:
-            key = jax.random.wrap_key_data(jnp.asarray(key))
-        except TypeError as error:
-            raise TypeError(f"key is {key.dtype}{list(key.shape)}. {how}") from error
+    given = jnp.asarray(key)
+    try:
+        is_typed = jnp.issubdtype(given.dtype, jax.dtypes.prng_key)
+        key = given if is_typed else jax.random.wrap_key_data(given)
+    except TypeError as error:
+        raise TypeError(f"key is {given.dtype}{list(given.shape)}. {how}") from error
     if key.ndim:
         raise ValueError(
             f"key is a batch of keys of shape {key.shape}. Pass one key, which serves all the "
@@ -106,15 +132,17 @@ def _words(key: Any) -> jax.Array:
     return words
 
 
-def _numbered(rows: Sequence[Any]) -> jax.Array:
+def _numbered(rows: Sequence[Size]) -> jax.Array:
+    """Each row's number, from which it gets its own random numbers."""
     count = math.prod(rows)
     is_few = isinstance(count, int) and count <= _MOST_CONSTANT_ROWS
-    return jnp.asarray((np if is_few else jnp).arange(count, dtype=np.uint32).reshape(*rows, 1))
+    arange = np.arange(count, dtype=np.uint32) if is_few else jnp.arange(count, dtype=np.uint32)
+    return jnp.asarray(arange.reshape(*rows, 1))
 
 
 @dataclass(frozen=True)
 class Sample(RowOp):
-    """`row` numbers the rows before any mesh splits them, and `key` has two columns."""
+    """Draws tokens. `row` numbers the rows before any mesh splits them, and `key` is two words."""
 
     name = "sample"
     kernels = kernels.SAMPLE
@@ -128,7 +156,9 @@ class Sample(RowOp):
         whole = lax.all_gather(logits, self.row.mesh_axes, axis=logits.ndim - 1, tiled=True)
         return apply(Sample(Row()), logits=whole, **others)
 
-    def reference(self, logits: jax.Array, key: jax.Array, row: jax.Array, **given: Any) -> Arrays:
+    def reference(
+        self, logits: jax.Array, key: jax.Array, row: jax.Array, **given: jax.Array
+    ) -> Arrays:
         if logits.shape[-1] == 0:
             return {"token": jnp.full(row.shape, -1, jnp.int32)}
         x = widen(logits)
@@ -152,10 +182,12 @@ class Sample(RowOp):
         return {"token": jnp.where(valid, token, -1)}
 
 
-def _floor(x: jax.Array, weights: Any, least: jax.Array, peak: jax.Array, dtype: Any) -> jax.Array:
+def _floor(
+    x: jax.Array, weights: Index, least: jax.Array, peak: jax.Array, dtype: DType
+) -> jax.Array:
     """The highest float of `dtype` above which the `weights` sum to `least` or more, or `-inf`."""
 
-    def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def halve(_: Index, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = rules.midpoint(*ends)
         above = jnp.where(x > rules.value_of(middle, dtype), weights, 0).sum(-1, keepdims=True)
         reached = above >= least

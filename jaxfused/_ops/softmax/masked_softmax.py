@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,11 @@ from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row, Sums, unfused, widen
+from jaxfused._kernels.types import DType, Index, Scalar
 from jaxfused._ops import checks
 from jaxfused._ops.rows import positions, soft_capped, whole_rows
 from jaxfused._ops.softmax.kernels import masked_softmax as kernels
-
-# How many keys before and after its own position a query sees. None is no limit.
-Window = tuple[int | None, int | None]
+from jaxfused._ops.softmax.kernels.masked_softmax import Window
 
 
 def masked_softmax(
@@ -37,24 +35,44 @@ def masked_softmax(
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """Attention's softmax over the last axis: scale, cap, add the bias, hide, normalise.
+    """Attention's softmax over the last axis, with its scale, cap, bias and masks.
 
-    A hidden entry is exactly 0 with gradient 0, and so is a row with nothing visible. A `-inf` in
-    `x` hides nothing: a row of them is NaN, as in `jax.nn.softmax`.
+    In this order, it scales the logits, caps them, adds the bias, hides entries and normalises. A
+    hidden entry is exactly 0 with a gradient of 0, and so is a row with nothing visible. A `-inf`
+    in `x` hides nothing: a row of them gives NaN, as in `jax.nn.softmax`.
 
     Args:
-        x: Logits, `(..., queries, keys)`.
-        mask: Booleans or integers that broadcast against `x`. Non-zero means visible.
-        bias: Added to the capped logits; broadcasts against `x`. `-inf` hides its entry.
-        scale: Multiplies `x`. A number, or an array that is constant along the last axis.
+        x: Logits of shape `(..., queries, keys)`.
+        mask: Booleans or integers that broadcast against `x`. Non-zero means visible. Pass a
+            `(batch, keys)` padding mask as `mask[:, None, None, :]`.
+        bias: An additive mask or a position bias that broadcasts against `x`. An entry of `-inf`
+            hides its logit.
+        scale: Multiplies `x`. It is a number, or an array that is constant along the keys and may
+            be traced.
         softcap: Replaces each scaled logit `s` by `softcap * tanh(s / softcap)`.
-        is_causal: Query `i` sees keys up to `i`, as in `jax.nn.dot_product_attention`.
-        local_window_size: `(left, right)`, or one number for both: query `i` sees keys from
-            `i - left` to `i + right`.
-        sinks: One more logit a row that joins the denominator; broadcasts to `x.shape[:-1]`.
-            One for each head has shape `(heads, 1)`.
+        is_causal: Query `i` sees keys 0 to `i`, as in `jax.nn.dot_product_attention`. Both count
+            from 0, so queries that follow a cache need a `mask` instead.
+        local_window_size: `(left, right)`, or one number for both. Query `i` sees keys `i - left`
+            to `i + right`.
+        sinks: One more logit for each row, which joins only the denominator. It broadcasts to
+            `x.shape[:-1]`, so one sink for each head has shape `(heads, 1)`.
         dtype: The result's dtype. None means that of `x`.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The attention weights.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> scores = jnp.zeros((3, 3))
+        >>> weights = jaxfused.masked_softmax(scores, is_causal=True, local_window_size=(1, 0))
+        >>> print(weights.round(2))
+        [[1.  0.  0. ]
+         [0.5 0.5 0. ]
+         [0.  0.5 0.5]]
+        >>> print(jaxfused.masked_softmax(scores, sinks=0.0)[0].round(2))
+        [0.25 0.25 0.25]
     """
     x = checks.floats("x", x)
     checks.has_axes("x", x, 1, "an axis of keys")
@@ -97,7 +115,7 @@ def _window(is_causal: bool, size: int | Sequence[int] | None) -> Window:
     sides = checks.several(size, times=2)
     if len(sides) != 2 or any(side is None for side in sides):
         raise ValueError(f"local_window_size is {size}. Pass one integer, or two as (left, right).")
-    # Capped, so that positions stay within int32.
+    # The sides are capped, so that positions stay within int32.
     left, right = (min(checks.integer("local_window_size", side, 0), 2**30) for side in sides)
     return left, 0 if is_causal else right
 
@@ -114,7 +132,9 @@ class _Attention(RowOp):
     def counted_axis(self) -> int | None:
         return None if self.window == (None, None) else -2
 
-    def _visible(self, x: jax.Array, mask: Any, bias: Any, first_row: Any) -> jax.Array | None:
+    def _visible(
+        self, x: jax.Array, mask: jax.Array | None, bias: jax.Array | None, first_row: Index
+    ) -> jax.Array | None:
         conditions = [] if mask is None else [mask.astype(bool)]
         if bias is not None:
             conditions.append(bias != -jnp.inf)
@@ -128,13 +148,13 @@ class _Attention(RowOp):
     def _probabilities(
         self,
         x: jax.Array,
-        mask: Any = None,
-        bias: Any = None,
-        scale: Any = None,
-        sinks: Any = None,
-        first_row: Any = 0,
-    ) -> tuple[jax.Array, Any, Any]:
-        """The probabilities, the sink's probability and the slope of the cap."""
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        scale: jax.Array | None = None,
+        sinks: jax.Array | None = None,
+        first_row: Index = 0,
+    ) -> tuple[jax.Array, jax.Array | None, Scalar]:
+        """The probabilities, the sink's probability or None, and the slope of the cap."""
         visible = self._visible(x, mask, bias, first_row)
 
         def hide(values: jax.Array, fill: float) -> jax.Array:
@@ -142,7 +162,7 @@ class _Attention(RowOp):
 
         logits = hide(widen(x), 0) if self.differentiated else widen(x)
         logits *= self.factor if scale is None else scale.astype(logits.dtype)
-        slope: Any = 1
+        slope: Scalar = 1
         if self.softcap is not None:
             logits = soft_capped(logits, self.softcap)
             slope = 1 - (logits / self.softcap) ** 2
@@ -151,8 +171,8 @@ class _Attention(RowOp):
         logits = hide(logits if bias is None else logits + bias.astype(logits.dtype), -jnp.inf)
 
         if visible is None and sinks is None and not (self.row.across or self.differentiated):
-            # With no select in it, XLA on a CPU makes one pass of this.
-            return jax.nn.softmax(logits), 0, slope
+            # XLA on a CPU compiles this form, which has no select, to a single pass.
+            return jax.nn.softmax(logits), None, slope
 
         sink = -jnp.inf if sinks is None else sinks.astype(logits.dtype)
         peak = jnp.maximum(self.row.peak(logits), lax.stop_gradient(sink))
@@ -167,20 +187,21 @@ class _Attention(RowOp):
 
 @dataclass(frozen=True)
 class MaskedSoftmax(_Attention, Differentiable):
-    dtype: Any
+    dtype: DType | None
 
     name = "masked_softmax"
     kernels = kernels.FORWARD
 
     def reference(self, x: jax.Array, **others: jax.Array) -> Arrays:
-        y, sunk, _ = self._probabilities(x, **others)
-        return {"y": y.astype(self.dtype or x.dtype)} | (
-            {"sunk": sunk} if "sinks" in others else {}
-        )
+        y, sink_share, _ = self._probabilities(x, **others)
+        results = {"y": y.astype(self.dtype or x.dtype)}
+        if "sinks" in others and sink_share is not None:
+            results["sink_share"] = sink_share
+        return results
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
         if self.softcap is None and "scale" not in wanted:
-            return "y", "sunk", "scale"
+            return "y", "sink_share", "scale"
         # These gradients need `x`, and recomputing `y` from it is cheaper than reading both.
         return "x", "mask", "bias", "scale", "sinks"
 
@@ -197,25 +218,32 @@ class MaskedSoftmax(_Attention, Differentiable):
 
 @dataclass(frozen=True)
 class MaskedSoftmaxBackward(_Attention):
-    dtype: Any  # Of `dx`.
-    dbias_dtype: Any
+    dtype: DType  # The dtype of `dx`.
+    dbias_dtype: DType | None
     per_row: tuple[str, ...]  # Which of `dscale` and `dsinks` to return.
 
     name = "masked_softmax_backward"
     kernels = kernels.BACKWARD
     differentiated = True
 
-    def reference(self, dy: jax.Array, y: Any = None, sunk: Any = None, **inputs: Any) -> Arrays:
+    def reference(
+        self,
+        dy: jax.Array,
+        y: jax.Array | None = None,
+        sink_share: jax.Array | None = None,
+        **inputs: jax.Array,
+    ) -> Arrays:
+        """The gradients, from the saved result `y` or else from the forward pass's inputs."""
         total = self.row.sum
         if y is None:
-            p, sunk, slope = self._probabilities(**inputs)
-            mass: Any = 1
+            p, sink_share, slope = self._probabilities(**inputs)
+            mass: Scalar = 1
         else:
             p, slope = widen(y), 1
-            if sunk is not None:  # Its value is saved; its derivative is that of the remainder.
-                sunk += lax.stop_gradient(total(p)) - total(p)
+            if sink_share is not None:  # The saved value gets the derivative of `1 - sum(p)`.
+                sink_share += lax.stop_gradient(total(p)) - total(p)
             # Rounded probabilities do not sum to 1, and a confident row's gradient is that gap.
-            mass = total(p) + (0 if sunk is None else sunk)
+            mass = total(p) + (0 if sink_share is None else sink_share)
 
         def used(values: jax.Array) -> jax.Array:
             """Only entries with a probability count, which spares reading the mask and bias."""
@@ -230,6 +258,6 @@ class MaskedSoftmaxBackward(_Attention):
             results["dbias"] = self.sums.of(dbias=dlogits)["dbias"].astype(self.dbias_dtype)
         if "dscale" in self.per_row:
             results["dscale"] = total(dlogits * slope * used(widen(inputs["x"])))
-        if "dsinks" in self.per_row:
-            results["dsinks"] = -sunk * mean
+        if "dsinks" in self.per_row and sink_share is not None:
+            results["dsinks"] = -sink_share * mean
         return results

@@ -29,11 +29,22 @@ def softmax(
 
     Args:
         x: Logits of any shape.
-        axis: The axis or axes that sum to 1. None means all.
-        where: A mask that broadcasts against `x`. Where it is false, result and gradient are 0.
-        approximate: Permit a cheaper exponential, within a relative error of 1e-5.
+        axis: The axis or axes that the probabilities sum to 1 over. None means all axes.
+        where: A mask that broadcasts against `x`. Where it is false, the result is 0 and the
+            gradient is 0.
+        approximate: Permits the card's cheaper exponential, which keeps a probability within a
+            relative error of 1e-5.
         axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The probabilities, in the dtype of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> print(*(f"{p:.2f}" for p in jaxfused.softmax(jnp.array([1.0, 2.0, 3.0]))))
+        0.09 0.24 0.67
     """
     return _softmax(x, axis, where, False, approximate, axis_name, implementation)
 
@@ -47,7 +58,28 @@ def log_softmax(
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`jax.nn.log_softmax`. The arguments are those of `softmax`; hidden entries are `-inf`."""
+    """`jax.nn.log_softmax`, computed in at least float32 and rounded once.
+
+    Args:
+        x: Logits of any shape.
+        axis: The axis or axes that the probabilities sum to 1 over. None means all axes.
+        where: A mask that broadcasts against `x`. Where it is false, the result is `-inf` and the
+            gradient is 0.
+        approximate: Permits the card's cheaper exponential, which keeps a probability within a
+            relative error of 1e-5.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split.
+        implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        The log-probabilities, in the dtype of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> x = jnp.array([1.0, 2.0, 3.0])
+        >>> print(*(f"{y:.2f}" for y in jaxfused.log_softmax(x, where=x < 3)))
+        -1.31 -0.31 -inf
+    """
     return _softmax(x, axis, where, True, approximate, axis_name, implementation)
 
 

@@ -19,36 +19,40 @@ from jaxfused._ops.top_k.kernels import top_k as kernels
 
 
 def top_k(
-    operand: ArrayLike | None = None,
-    k: int | None = None,
+    operand: ArrayLike,
+    k: int,
     *,
     axis: int = -1,
     is_stable: bool = True,
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
-    x: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`jax.lax.top_k`, bit for bit: the `k` largest values and their int32 indices.
+    """The `k` largest values and their indices, bit for bit as `jax.lax.top_k` gives them.
 
-    They come in descending order, with ties going to the lower index and
-    +NaN > +inf > +0 > -0 > -inf > -NaN.
+    Ties go to the lower index, and +NaN > +inf > +0 > -0 > -inf > -NaN.
 
     Args:
         operand: A real array of any shape and dtype.
-        k: How many to keep. Required.
+        k: How many values to keep. Under `jax.export` it may be a symbolic dimension that is
+            constrained to fit the axis.
         axis: The axis to choose along.
         is_stable: False permits any order of ties. The result is the stable one either way.
-        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split.
-            Indices count along the whole row.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which `axis` is split. Indices
+            count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
-        x: Another name for `operand`.
+
+    Returns:
+        The values in descending order, and their int32 indices.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> print(*jaxfused.top_k(jnp.array([1.0, 3.0, 3.0, 7.0]), 2))
+        [7. 3.] [3 1]
     """
-    if x is not None and operand is not None:
-        raise TypeError("operand and x are two names for one argument. Pass only one.")
-    name = "operand" if x is None else "x"
-    x = checks.array(name, operand if x is None else x)
+    x = checks.array("operand", operand)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} has dtype {x.dtype}, which has no order. Pass a real array.")
+        raise TypeError(f"operand has dtype {x.dtype}, which has no order. Pass a real array.")
     row = checks.row(checks.integer("axis", axis), x.ndim, axis_name)
     checks.flag("is_stable", is_stable)
     op = TopK(row, checks.k_of(k, row.width(x), f"the size of axis {axis}"))
@@ -74,8 +78,12 @@ class TopK(RowOp, Differentiable):
         return self._from_candidates if self.row.across else None
 
     def _from_candidates(self, apply: Apply, x: jax.Array) -> Arrays:
-        """The shards' winners stand in the row's order wherever they tie, so ties keep theirs."""
-        [axis], unsplit = self.row.axes, Row(self.row.axes)
+        """Choose among each device's own winners.
+
+        Tied winners are gathered in the order of their columns, so the result is stable too.
+        """
+        [axis] = self.row.axes
+        unsplit = Row(self.row.axes)
         own = apply(TopK(unsplit, min(self.k, x.shape[axis])), x=x)
         candidates = _bits(own["values"]), own["indices"] + self.row.first_column(x)
         bits, columns = lax.all_gather(
@@ -98,20 +106,21 @@ class TopK(RowOp, Differentiable):
 
 
 def _bits(x: jax.Array) -> jax.Array:
-    """XLA may move half-precision floats through float32, which changes a NaN's bits."""
+    """Half-precision floats as integers. XLA may move them through float32 and change a NaN."""
     return lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
 
 
 @dataclass(frozen=True)
 class TopKBackward(RowOp):
-    """`like` is never read. It has the width of a row, and is split as the rows are."""
+    """Scatters the gradient. Operand `like` is never read: it gives a row's width and sharding."""
 
     name = "top_k_backward"
     kernels = kernels.BACKWARD
     replicated = ("dvalues", "indices")
 
     def reference(self, dvalues: jax.Array, indices: jax.Array, like: jax.Array) -> Arrays:
-        [axis], own = self.row.axes, indices - self.row.first_column(like)
+        [axis] = self.row.axes
+        own = indices - self.row.first_column(like)
         # The select makes the values vary between devices, as their sum must not be taken.
         dvalues = jnp.where(own >= 0, dvalues, 0) if self.row.across else dvalues
         return {"dx": scatter(dvalues, own, like.shape[axis], axis)}

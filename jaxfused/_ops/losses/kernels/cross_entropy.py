@@ -1,7 +1,6 @@
-"""Cross-entropy. Forward reads the logits once; backward reads and writes them once."""
+"""The cross-entropy's kernels. Each reads the logits once, and the backward one writes once."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,13 @@ from jaxfused._kernels.tiles.grid import row_kernel
 _MOST_SAFE_CAP = 32  # float32 holds the sum of 2^30 times exp(2 * cap).
 
 
-def _shown(tile: Tile, chunk: Chunk, values: Any, fill: float) -> Any:
+def _where_visible(tile: Tile, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
     return jnp.where(chunk.load("where") != 0, values, fill) if tile.has("where") else values
 
 
-def _counted(tile: Tile, values: jax.Array, classes: Any, ignore_index: int | None) -> jax.Array:
+def _counted(
+    tile: Tile, values: jax.Array, classes: int | jax.Array, ignore_index: int | None
+) -> jax.Array:
     """`values`, but NaN for a label that is no class and 0 for a row that does not count."""
     label = tile.load("labels")
     values = jnp.where((label >= 0) & (label < tile.width), values, jnp.nan)
@@ -34,33 +35,38 @@ def forward(
     def logits(chunk: Chunk) -> jax.Array:
         return capped(tile, chunk.load("logits", -jnp.inf), softcap)[0]
 
-    def shown_logits(chunk: Chunk) -> jax.Array:
-        shown = _shown(tile, chunk, logits(chunk), -jnp.inf)
+    def visible_logits(chunk: Chunk) -> jax.Array:
+        visible = _where_visible(tile, chunk, logits(chunk), -jnp.inf)
         if softcap is None or chunk.inside is None:
-            return shown
-        return jnp.where(chunk.inside, shown, -jnp.inf)  # The cap has raised the padding.
+            return visible
+        return jnp.where(chunk.inside, visible, -jnp.inf)  # The cap has raised the padding.
 
     @functools.cache
     def label_logit() -> jax.Array:
         return capped(tile, tile.pick("logits", at="labels"), softcap)[0]
 
-    if not tile.call.row.across:  # Between devices it waits, to travel with the sums.
-        label_logit()  # Asked for now, it arrives during the reduction.
+    # If the label's logit is asked for now, it arrives during the reduction. Where devices share
+    # the row it is asked for later, so that it travels with the sums.
+    if not tile.call.row.across:
+        label_logit()
     if smoothing:  # Logits are averaged relative to one, so that shifting the row changes nothing.
         pivot = jnp.where(abs(label_logit()) < jnp.inf, label_logit(), 0)
 
     def plain_terms(chunk: Chunk) -> list[jax.Array]:
         terms = [logits(chunk) - pivot] if smoothing else []
         terms += [jnp.ones(chunk.columns.shape, jnp.float32)] if tile.has("where") else []
-        return [_shown(tile, chunk, term, 0) for term in terms]
+        return [_where_visible(tile, chunk, term, 0) for term in terms]
 
     if softcap and softcap <= _MOST_SAFE_CAP and tile.call.main.dtype.itemsize == 2:
         peak = label_logit()  # No logit is far enough from it to overflow, so none is sought.
-        total, *sums = tile.sums(
-            lambda c: [_shown(tile, c, tile.exp(logits(c) - peak), 0), *plain_terms(c)]
-        )
+
+        def terms(chunk: Chunk) -> list[jax.Array]:
+            masses = _where_visible(tile, chunk, tile.exp(logits(chunk) - peak), 0)
+            return [masses, *plain_terms(chunk)]
+
+        total, *sums = tile.sums(terms)
     else:
-        peak, total, *sums = tile.exp_sums(shown_logits, plain=plain_terms)
+        peak, total, *sums = tile.exp_sums(visible_logits, plain=plain_terms)
     classes = sums[-1] if tile.has("where") else tile.width
     target = label_logit() - peak
     if smoothing:
@@ -85,11 +91,15 @@ def backward(
     def results(chunk: Chunk) -> Arrays:
         logits, slope = capped(tile, chunk.load("logits"), softcap)
         dlogits = tile.exp(logits - peak) * share
-        dlogits = _shown(tile, chunk, dlogits - smoothing / classes if smoothing else dlogits, 0)
+        dlogits = _where_visible(
+            tile, chunk, dlogits - smoothing / classes if smoothing else dlogits, 0
+        )
         is_label = chunk.columns == label
         dlogits = jnp.where(is_label, dlogits - (1 - smoothing), dlogits)
         if softcap is not None:
-            dlogits *= jnp.where(is_label, slope, _shown(tile, chunk, slope, 0))
+            dlogits *= jnp.where(
+                is_label, slope, _where_visible(tile, chunk, jnp.asarray(slope), 0)
+            )
         return {"dlogits": jnp.where(counts, dlogits * dloss, 0)}
 
     tile.store(results)

@@ -1,10 +1,8 @@
-"""Log-probability, entropy and logsumexp. Forward reads the logits once; backward also writes.
+"""The kernels of `log_probs`. Each reads the logits once, and the backward one writes once.
 
 A logit's gap is its distance below the row's peak. Gaps are taken before the temperature and are
 what the entropy averages, so that an offset common to the row costs no precision.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +12,10 @@ from jaxfused._kernels.language import LOWEST, Chunk, Tile
 from jaxfused._kernels.softcap import capped
 from jaxfused._kernels.tiles import tiling
 from jaxfused._kernels.tiles.grid import row_kernel
+from jaxfused._kernels.types import Scalar
 
 
-def _scale(tile: Tile) -> Any:
+def _inverse_temperature(tile: Tile) -> Scalar:
     if not tile.has("temperature"):
         return 1.0
     temperature = tile.load("temperature")
@@ -41,9 +40,10 @@ def forward(tile: Tile, ignore_index: int | None, softcap: float | None) -> None
             return values
         return jnp.where(chunk.inside, values, -jnp.inf)  # The cap has raised the padding.
 
-    # Asked for now, it arrives during the reduction. Between devices it travels with the sums.
+    # If the label's logit is asked for now, it arrives during the reduction. Where devices share
+    # the row it is asked for later, so that it travels with the sums.
     picked = None if tile.call.row.across else tile.pick("logits", at="labels")
-    scale = _scale(tile)
+    scale = _inverse_temperature(tile)
     peak, total, moment = tile.moments(logits, scale)
     picked = tile.pick("logits", at="labels") if picked is None else picked
     label_gap, log_total = capped(tile, picked, softcap)[0] - peak, jnp.log(total)
@@ -57,7 +57,7 @@ def forward(tile: Tile, ignore_index: int | None, softcap: float | None) -> None
 
 
 def backward(tile: Tile, ignore_index: int | None, softcap: float | None) -> None:
-    scale, label, peak = _scale(tile), tile.load("labels"), tile.load("peak")
+    scale, label, peak = _inverse_temperature(tile), tile.load("labels"), tile.load("peak")
     share = 1 / tile.load("total")
     # The gradient is `mass * (level + tilt * gap)`, and `own` more at the label.
     own = _if_a_class(tile, tile.load("dlog_prob") * scale)

@@ -1,11 +1,12 @@
-"""RMSNorm and LayerNorm, with or without a residual. Backward makes all gradients in one pass.
+"""The kernels of RMSNorm and LayerNorm, with or without a residual.
 
-LayerNorm takes the mean first, and then the variance of the centred values. Their own mean is what
-rounding left of the first, and is taken out too: without it, `10000 + x` would lose 13 bits. It
-saves these for the backward pass, which then has one reduction instead of two in a chain.
+LayerNorm takes the mean first, and then the variance of the centred values. The mean is rounded,
+so the centred values have a small mean of their own, the `drift`. That is taken out too, or
+`10000 + x` would lose 13 bits. `inverse` is the reciprocal of the standard deviation. LayerNorm
+saves these three, so that its backward kernel has one reduction instead of two in a chain.
+
+`unit` is the normalised value before the weights. The backward kernel makes all gradients at once.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,8 @@ from jaxfused._kernels.tiles.grid import row_kernel
 from jaxfused._kernels.tiles.summing import for_gradients
 from jaxfused._kernels.tiles.tiling import SHORT, VECTOR, Tiling, clusters_from, for_normalising
 
-_CLUSTERS_FROM = 8192  # Columns at which a row and its weights crowd the registers.
-_LINE = 64  # Columns. One block can hold a row that is whole cache lines.
+_CLUSTERS_FROM = 8192  # From this many columns, a row and its weights crowd the registers.
+_LINE = 64  # The columns of a cache line. One block can hold a row that is whole lines.
 
 
 def scaled(tile: Tile, chunk: Chunk, values: jax.Array, offset: float) -> jax.Array:
@@ -32,12 +33,12 @@ def means(tile: Tile, terms: Terms) -> Values:
     return [total * (1 / tile.width) for total in tile.sums(terms)]
 
 
-def inverse_deviation(square: jax.Array, drift: Any, epsilon: float) -> jax.Array:
+def inverse_deviation(square: jax.Array, drift: jax.Array, epsilon: float) -> jax.Array:
     variance = square - drift * drift
     return lax.rsqrt(jnp.where(variance < 0, 0, variance) + epsilon)
 
 
-def forward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_: Any) -> None:
+def forward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_: object) -> None:
     def x(chunk: Chunk) -> jax.Array:
         if not tile.has("residual"):
             return chunk.load("x")
@@ -45,9 +46,13 @@ def forward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_:
         stored = tile.call.results["sum"].dtype
         return (chunk.load("x") + chunk.load("residual")).astype(stored).astype(jnp.float32)
 
+    def centred_and_squared(chunk: Chunk) -> Values:
+        centred = x(chunk) - mean
+        return [centred, centred * centred]
+
     if centres:
-        [mean] = map(unfused, means(tile, lambda chunk: [x(chunk)]))
-        drift, square = means(tile, lambda chunk: [c := x(chunk) - mean, c * c])
+        mean = unfused(means(tile, lambda chunk: [x(chunk)])[0])
+        drift, square = means(tile, centred_and_squared)
         inverse = inverse_deviation(square, drift, epsilon)
     else:
         [square] = means(tile, lambda chunk: [x(chunk) * x(chunk)])
@@ -63,7 +68,7 @@ def forward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_:
         tile.store_per_row(mean=mean, drift=drift, inverse=inverse)
 
 
-def backward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_: Any) -> None:
+def backward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_: object) -> None:
     def dunit(chunk: Chunk) -> jax.Array:
         return scaled(tile, chunk, chunk.load("dy"), scale_offset)
 
@@ -80,14 +85,16 @@ def backward(tile: Tile, centres: bool, epsilon: float, scale_offset: float, **_
 
     if centres:
         mean, drift, inverse = map(tile.load, ("mean", "drift", "inverse"))
-        dmean, radial = means(tile, terms)
+        dmean, along_unit = means(tile, terms)
     else:
         square, product = means(tile, terms)
         inverse = lax.rsqrt(square + epsilon)
-        radial = product * inverse
+        along_unit = product * inverse
 
     def results(chunk: Chunk) -> Arrays:
-        dx = inverse * ((dunit(chunk) - dmean if centres else dunit(chunk)) - unit(chunk) * radial)
+        dx = inverse * (
+            (dunit(chunk) - dmean if centres else dunit(chunk)) - unit(chunk) * along_unit
+        )
         dx = dx + chunk.load("dsum") if tile.has("dsum") else dx
         dy = chunk.load("dy")
         return {"dx": dx, "dresidual": dx, "dscale": dy * unit(chunk), "dbias": dy}
@@ -107,7 +114,10 @@ def _forward_clusters_from(call: RowCall) -> int:
 
 
 def _backward_clusters_from(call: RowCall) -> int:
-    """Where the sums and two tiles no longer fit in registers, or rows cannot load as vectors."""
+    """The width from which the sums and two tiles outgrow the registers.
+
+    It is lower for rows that cannot be loaded as vectors.
+    """
     if call.card.summing_blocks_from < _CLUSTERS_FROM and call.width % _LINE == 0:
         return call.card.summing_blocks_from
     light = call.main.dtype.itemsize == 2 and len(call.sums.names) < 2

@@ -1,4 +1,4 @@
-"""RMSNorm and then the rotary embedding, on heads that are held in registers.
+"""The kernels of RMSNorm with the rotary embedding, for heads that are held in registers.
 
 The row is cut so that both features of a pair are in one thread: at the same place in two chunks,
 or side by side in one. The rotation then takes no shuffle.
@@ -6,7 +6,6 @@ or side by side in one. The rotation then takes no shuffle.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +24,13 @@ from jaxfused._ops.norms.kernels.norms import means, scaled
 _MOST_WIDTH = 2048
 _MOST_CHUNKS = 8
 
-Features = Callable[[Any], jax.Array]
+Features = Callable[[RegisterChunk], jax.Array]
 
 
-def _rotated(tile: RegisterTile, features: Features, interleaved: bool, sign: int) -> Features:
-    """`features`, rotated forwards or, with a `sign` of -1, backwards."""
+def _rotated(
+    tile: RegisterTile, features: Features, interleaved: bool, backwards: bool
+) -> Features:
+    """`features`, rotated by the tables' angles, or `backwards` by their negatives."""
     tiling, pairs = tile.tiling, tile.call.width_of("cos")
     rotated = {}
 
@@ -37,47 +38,54 @@ def _rotated(tile: RegisterTile, features: Features, interleaved: bool, sign: in
         lanes = iota(a.shape[1])
         table = RegisterChunk(tile.rows, first + lanes, below(lanes, count, lanes.size))
         cos, sin = table.load("cos"), table.load("sin")
-        return (
-            (a * cos - b * sin, b * cos + a * sin)
-            if sign > 0
-            else (a * cos + b * sin, b * cos - a * sin)
-        )
+        if backwards:
+            return a * cos + b * sin, b * cos - a * sin
+        return a * cos - b * sin, b * cos + a * sin
 
-    cut = [(c, *cut) for c, cut in zip(tile.chunks, tiling.cuts, strict=True) if cut[0] < 2 * pairs]
+    rotating = [
+        (chunk, first, length)
+        for chunk, (first, length) in zip(tile.chunks, tiling.cuts, strict=True)
+        if first < 2 * pairs
+    ]
     if interleaved:
-        for chunk, first, length in cut:
+        for chunk, first, length in rotating:
             values = jnp.broadcast_to(features(chunk), (tiling.rows, tiling.chunk))
             a, b = jnp.unstack(values.reshape(tiling.rows, -1, 2), axis=-1)
-            rotated[chunk] = jnp.stack(rotate(a, b, first // 2, length // 2), -1).reshape(
-                values.shape
-            )
+            a, b = rotate(a, b, first // 2, length // 2)
+            rotated[chunk] = jnp.stack([a, b], -1).reshape(values.shape)
     else:
-        for (left, first, length), (right, *_) in zip(
-            cut[: len(cut) // 2], cut[len(cut) // 2 :], strict=True
-        ):
+        half = len(rotating) // 2
+        for number, (left, first, length) in enumerate(rotating[:half]):
+            right, _, _ = rotating[half + number]
             rotated[left], rotated[right] = rotate(features(left), features(right), first, length)
     return lambda chunk: rotated[chunk] if chunk in rotated else features(chunk)
 
 
 def forward(
-    tile: RegisterTile, epsilon: float, scale_offset: float, interleaved: bool, **_: Any
+    tile: RegisterTile, epsilon: float, scale_offset: float, interleaved: bool, **_: object
 ) -> None:
+    def weighted(chunk: RegisterChunk) -> jax.Array:
+        return scaled(tile, chunk, chunk.load("x"), scale_offset)
+
     # The norm is one factor for the whole row, so the rotation need not wait for it.
-    y = _rotated(tile, lambda c: scaled(tile, c, c.load("x"), scale_offset), interleaved, 1)
+    y = _rotated(tile, weighted, interleaved, backwards=False)
     [square] = means(tile, lambda chunk: [chunk.load("x") * chunk.load("x")])
     inverse = lax.rsqrt(square + epsilon)
     tile.store(lambda chunk: {"y": y(chunk) * inverse})
 
 
 def backward(
-    tile: RegisterTile, epsilon: float, scale_offset: float, interleaved: bool, **_: Any
+    tile: RegisterTile, epsilon: float, scale_offset: float, interleaved: bool, **_: object
 ) -> None:
-    dy = _rotated(tile, lambda chunk: chunk.load("dy"), interleaved, -1)
+    dy = _rotated(tile, lambda chunk: chunk.load("dy"), interleaved, backwards=True)
 
-    def dunit(chunk: Any) -> jax.Array:
+    def dunit(chunk: RegisterChunk) -> jax.Array:
         return scaled(tile, chunk, dy(chunk), scale_offset)
 
-    square, product = means(tile, lambda c: [c.load("x") * c.load("x"), c.load("x") * dunit(c)])
+    def terms(chunk: RegisterChunk) -> list[jax.Array]:
+        return [chunk.load("x") * chunk.load("x"), chunk.load("x") * dunit(chunk)]
+
+    square, product = (total * (1 / tile.width) for total in tile.sums(terms))
     inverse = lax.rsqrt(square + epsilon)
 
     def results(chunk: RegisterChunk) -> Arrays:
@@ -91,7 +99,7 @@ def backward(
 
 
 def _tiling(call: RowCall) -> Tiling:
-    """The longest chunks that pad the row by no more than a quarter."""
+    """The tiling with the longest chunks that pad the row by no more than a quarter."""
     pairs = call.width_of("cos")
     stops = [0, *([] if call.options["interleaved"] else [pairs]), 2 * pairs, call.width]
 
@@ -115,11 +123,9 @@ def _tiling(call: RowCall) -> Tiling:
 
 
 def _declines(call: RowCall) -> str | None:
-    return (
-        f"the kernels take heads of up to {_MOST_WIDTH} features"
-        if call.width > _MOST_WIDTH
-        else None
-    )
+    if call.width > _MOST_WIDTH:
+        return f"the kernels take heads of up to {_MOST_WIDTH} features"
+    return None
 
 
 FORWARD = row_kernel(forward, _tiling, declines=_declines)

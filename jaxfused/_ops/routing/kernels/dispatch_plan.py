@@ -6,7 +6,7 @@ and those ahead of it in its block. One launch counts within blocks, two scan, a
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
 from jaxfused._kernels.tiles.rows import iota
 from jaxfused._kernels.tiles.tile import row_sum
 from jaxfused._kernels.tiles.tiling import ceil_div, next_power_of_two
+from jaxfused._kernels.types import Index
 
-_BLOCK = 128  # One entry a thread. Each is compared with all the others.
+_BLOCK = 128  # Each thread takes one entry, and compares it with all the others of its block.
 _COMPARED_AT_ONCE = 32
 _SCANNED_AT_ONCE = 1024
 _MOST_COUNTERS = 2**24
@@ -33,7 +34,9 @@ def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
     sort = _Sort(call.width_of("indices"), call.options["experts"])
     sorts, bins = call.rows, sort.experts + 1
 
-    def step(suffix: str, body: Any, programs: int, arrays: Arrays, **sizes: int) -> Arrays:
+    def step(
+        suffix: str, body: Callable[[Machine], None], programs: int, arrays: Arrays, **sizes: int
+    ) -> Arrays:
         types = {name: jax.ShapeDtypeStruct((size,), jnp.int32) for name, size in sizes.items()}
         return launch(Kernel(f"jaxfused_dispatch_plan{suffix}", body, programs, 4, types), arrays)
 
@@ -52,10 +55,10 @@ def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
 
 
 def _scan(length: int, machine: Machine) -> None:
-    """The exclusive running `sums` of one run of `values`, and its total."""
+    """Store the exclusive running `sums` of one run of `values`, and its total."""
     run, count = machine.program(), min(_SCANNED_AT_ONCE, next_power_of_two(length))
 
-    def step(number: Any, before: jax.Array) -> jax.Array:
+    def step(number: Index, before: jax.Array) -> jax.Array:
         lanes = number * count + iota(count)
         values = machine.load("values", run * length + lanes, lanes < length, 0)
         sums = before + jnp.cumsum(values, 1, dtype=jnp.int32) - values
@@ -67,22 +70,25 @@ def _scan(length: int, machine: Machine) -> None:
 
 
 class _Sort:
+    """The first and the last launch. Under `vmap` a call holds several independent sorts."""
+
     def __init__(self, entries: int, experts: int) -> None:
         self.entries, self.experts, self.blocks = entries, experts, ceil_div(entries, _BLOCK)
 
-    def _bin(self, sort: Any, expert: jax.Array) -> jax.Array:
+    def _bin(self, sort: jax.Array, expert: jax.Array) -> jax.Array:
         return sort * (self.experts + 1) + expert
 
-    def _experts_at(self, machine: Machine, sort: Any, entry: jax.Array) -> jax.Array:
+    def _experts_at(self, machine: Machine, sort: jax.Array, entry: jax.Array) -> jax.Array:
         exists = entry < self.entries if self.entries % _BLOCK else None
         expert = machine.load("indices", sort * self.entries + entry, exists, self.experts)
         # Seen as unsigned, a negative index is too large as well.
         return jnp.minimum(expert.astype(jnp.uint32), self.experts).astype(jnp.int32)
 
     def count(self, machine: Machine) -> None:
+        """Count each expert's entries in one block, and those of them `ahead` of each entry."""
         sort, block = divide(machine.program(), self.blocks)
 
-        def clear(number: Any, _: None) -> None:
+        def clear(number: Index, _: None) -> None:
             expert = number * _BLOCK + iota(_BLOCK)
             cells = self._bin(sort, expert) * self.blocks + block
             machine.store("table", cells, jnp.zeros_like(cells), expert <= self.experts)
@@ -91,7 +97,7 @@ class _Sort:
         entry = block * _BLOCK + iota(_BLOCK)
         expert = self._experts_at(machine, sort, entry)
 
-        def compare(number: Any, tally: jax.Array) -> jax.Array:
+        def compare(number: Index, tally: jax.Array) -> jax.Array:
             first = block * _BLOCK + number * _COMPARED_AT_ONCE
             other = first + iota(_COMPARED_AT_ONCE).reshape(-1, 1)
             # One sum counts the expert's entries in its high half, and those ahead in its low.
@@ -106,6 +112,7 @@ class _Sort:
         machine.store("table", self._bin(sort, expert) * self.blocks + block, tally >> 16, is_first)
 
     def place(self, machine: Machine) -> None:
+        """Add up the three counts of each entry in one block, and store the plan."""
         sort, block = divide(machine.program(), self.blocks)
         entry = block * _BLOCK + iota(_BLOCK)
         exists, first = entry < self.entries, sort * self.entries
@@ -118,7 +125,7 @@ class _Sort:
         machine.store("inverse_order", first + entry, place, exists)
         machine.store("order", first + place, entry, exists)
 
-        def copy_sizes(number: Any, _: None) -> None:
+        def copy_sizes(number: Index, _: None) -> None:
             expert = number * self.blocks * _BLOCK + entry
             sizes = machine.load("sizes", self._bin(sort, expert), expert < self.experts, 0)
             machine.store("group_sizes", sort * self.experts + expert, sizes, expert < self.experts)

@@ -1,8 +1,7 @@
-"""Attention's softmax. Entries outside a row's window are written, but never read."""
+"""The kernels of attention's softmax. They write entries outside a window, but read none."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +15,26 @@ from jaxfused._kernels.tiles.rows import RegisterChunk
 from jaxfused._kernels.tiles.summing import for_gradients
 from jaxfused._kernels.tiles.tile import RegisterTile
 from jaxfused._kernels.tiles.tiling import Tiling
+from jaxfused._kernels.types import Scalar
+
+# How many keys before and after its own position a query sees. None is no limit.
+Window = tuple[int | None, int | None]
 
 
 class _Attention:
     """The logits of a tile, built from whichever operands the call has."""
 
     def __init__(
-        self, tile: RegisterTile, first: Any, last: Any, factor: float, softcap: Any
+        self,
+        tile: RegisterTile,
+        first: jax.Array | None,
+        last: jax.Array | None,
+        factor: float,
+        softcap: float | None,
     ) -> None:
+        """Each row sees the columns from `first` to `last`, where None is no limit."""
         self.tile, self.first, self.last, self.softcap = tile, first, last, softcap
-        self.scale: Any = tile.load("scale") if tile.has("scale") else factor
+        self.scale: Scalar = tile.load("scale") if tile.has("scale") else factor
         # Each pass asks for these again, and tracing them once keeps compiling quick.
         self.visible = functools.cache(self._visible)
         self.capped = functools.cache(self._capped)
@@ -46,11 +55,11 @@ class _Attention:
             visible = both(visible, self.load(chunk, "bias") != -jnp.inf)
         return visible
 
-    def shown(self, chunk: RegisterChunk, values: jax.Array, fill: float) -> jax.Array:
+    def where_visible(self, chunk: RegisterChunk, values: jax.Array, fill: float) -> jax.Array:
         visible = self.visible(chunk)
         return values if visible is None else jnp.where(visible, values, fill)
 
-    def _capped(self, chunk: RegisterChunk) -> tuple[jax.Array, Any]:
+    def _capped(self, chunk: RegisterChunk) -> tuple[jax.Array, Scalar]:
         scale = self.scale if self.tile.has("scale") or self.scale != 1 else None
         return capped(self.tile, self.load(chunk, "x"), self.softcap, scale)
 
@@ -58,17 +67,17 @@ class _Attention:
         logits, _ = self.capped(chunk)
         if self.tile.has("bias"):
             logits += self.load(chunk, "bias")
-        return self.shown(chunk, logits, -jnp.inf)
+        return self.where_visible(chunk, logits, -jnp.inf)
 
-    def shares(self, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, Any]:
-        """What turns `exp(logits - peak)` into probabilities, and the sink's probability."""
+    def shares(self, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, Scalar]:
+        """The factor that turns masses into probabilities, and the sink's probability."""
         if not self.tile.has("sinks"):
             return 1 / total, 0
         sink = self.tile.load("sinks")
         highest = jnp.maximum(peak, sink)
-        keys, sunk = jnp.exp(peak - highest), jnp.exp(sink - highest)
-        share = 1 / (keys * total + sunk)
-        return keys * share, jnp.where(sunk == 0, 0, sunk * share)
+        keys, sink_mass = jnp.exp(peak - highest), jnp.exp(sink - highest)
+        share = 1 / (keys * total + sink_mass)
+        return keys * share, jnp.where(sink_mass == 0, 0, sink_mass * share)
 
     def masses(self, chunk: RegisterChunk, peak: jax.Array) -> jax.Array:
         return self.tile.exp(self.logits(chunk) - peak)
@@ -78,36 +87,44 @@ def _in_window(
     body: Callable[[RegisterTile, _Attention], None],
     tile: RegisterTile,
     factor: float,
-    softcap: Any,
-    window: Any,
+    softcap: float | None,
+    window: Window,
 ) -> None:
+    """Run `body` on the band of columns that the window leaves visible."""
     first = last = None
     if window != (None, None):
         query = tile.rows.position(-2) + (tile.load("first_row") if tile.has("first_row") else 0)
         first = None if window[0] is None else query - window[0]
         last = None if window[1] is None else query + window[1]
-    within(
-        tile, first, last, lambda band: body(band, _Attention(band, first, last, factor, softcap))
-    )
+
+    def on_band(band: RegisterTile) -> None:
+        body(band, _Attention(band, first, last, factor, softcap))
+
+    within(tile, first, last, on_band)
 
 
-def forward(tile: RegisterTile, dtype: Any, **options: Any) -> None:
-    _in_window(_forward, tile, **options)
+def forward(
+    tile: RegisterTile, factor: float, softcap: float | None, window: Window, **_: object
+) -> None:
+    _in_window(_forward, tile, factor, softcap, window)
 
 
 def backward(
-    tile: RegisterTile, dtype: Any, dbias_dtype: Any, per_row: Any, **options: Any
+    tile: RegisterTile, factor: float, softcap: float | None, window: Window, **_: object
 ) -> None:
-    _in_window(_backward_from_output if tile.has("y") else _backward_from_logits, tile, **options)
+    body = _backward_from_output if tile.has("y") else _backward_from_logits
+    _in_window(body, tile, factor, softcap, window)
 
 
 def _forward(tile: RegisterTile, attention: _Attention) -> None:
     peak, total = tile.exp_sums(attention.logits)
-    share, sunk = attention.shares(peak, total)
+    share, sink_share = attention.shares(peak, total)
     tile.store(
-        lambda chunk: {"y": attention.shown(chunk, attention.masses(chunk, peak) * share, 0)}
+        lambda chunk: {
+            "y": attention.where_visible(chunk, attention.masses(chunk, peak) * share, 0)
+        }
     )
-    tile.store_per_row(sunk=sunk)
+    tile.store_per_row(sink_share=sink_share)
 
 
 def _used(p: jax.Array, values: jax.Array) -> jax.Array:
@@ -122,8 +139,8 @@ def _backward_from_output(tile: RegisterTile, attention: _Attention) -> None:
 
     # Rounded probabilities do not sum to 1, and a confident row's gradient is that gap.
     weighted, mass = tile.sums(terms)
-    sunk = tile.load("sunk") if tile.has("sunk") else 0
-    mean = jnp.where(mass == 0, 0, weighted / (mass + sunk))
+    sink_share = tile.load("sink_share") if tile.has("sink_share") else 0
+    mean = jnp.where(mass == 0, 0, weighted / (mass + sink_share))
 
     def results(chunk: RegisterChunk) -> Arrays:
         p = attention.load(chunk, "y")
@@ -131,7 +148,7 @@ def _backward_from_output(tile: RegisterTile, attention: _Attention) -> None:
         return {"dx": dlogits * attention.scale, "dbias": dlogits}
 
     tile.store(results)
-    tile.store_per_row(dsinks=-sunk * mean)
+    tile.store_per_row(dsinks=-sink_share * mean)
 
 
 def _backward_from_logits(tile: RegisterTile, attention: _Attention) -> None:
@@ -143,7 +160,7 @@ def _backward_from_logits(tile: RegisterTile, attention: _Attention) -> None:
         return [dy, by_scale * dy, by_scale]
 
     peak, total, *sums = tile.exp_sums(attention.logits, weights)
-    share, sunk = attention.shares(peak, total)
+    share, sink_share = attention.shares(peak, total)
     mean, *moments = (jnp.where(total == 0, 0, value * share) for value in sums)
 
     def results(chunk: RegisterChunk) -> Arrays:
@@ -154,7 +171,7 @@ def _backward_from_logits(tile: RegisterTile, attention: _Attention) -> None:
         return {"dx": dx if attention.softcap is None else _used(mass, dx), "dbias": dlogits}
 
     tile.store(results)
-    tile.store_per_row(dsinks=-sunk * mean)
+    tile.store_per_row(dsinks=-sink_share * mean)
     if moments:
         tile.store_per_row(dscale=moments[0] - mean * moments[1])
 

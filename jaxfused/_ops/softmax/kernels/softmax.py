@@ -1,22 +1,23 @@
-"""softmax and log_softmax. Forward moves 2 arrays of the input's size, backward 3."""
+"""The kernels of `softmax` and `log_softmax`.
+
+The forward kernel reads one array of the input's size and writes one. The backward one reads two.
+"""
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.language import Chunk, Tile
+from jaxfused._kernels.language import Chunk, MaskedOperand, Tile
 from jaxfused._kernels.tiles.grid import row_kernel
 from jaxfused._kernels.tiles.tiling import VECTOR, clusters_from, for_normalising
 
 
-def _shown(tile: Tile, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
+def _where_visible(tile: Tile, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
     return jnp.where(chunk.load("where") != 0, values, fill) if tile.has("where") else values
 
 
 def forward(tile: Tile, log: bool, approximate: bool) -> None:
-    def logits(chunk: Chunk) -> jax.Array:
-        return _shown(tile, chunk, chunk.load("x", -jnp.inf), -jnp.inf)
-
+    logits = MaskedOperand("x", where="where" if tile.has("where") else None)
     peak, total = tile.exp_sums(logits, cheap=approximate)
     # The peak is subtracted by itself: added to log(total), a large one would swallow it.
     normaliser = jnp.log(total) if log else 1 / total
@@ -24,14 +25,14 @@ def forward(tile: Tile, log: bool, approximate: bool) -> None:
     def results(chunk: Chunk) -> Arrays:
         shifted = tile.recall(logits, chunk) - peak
         y = shifted - normaliser if log else tile.exp(shifted, approximate) * normaliser
-        return {"y": _shown(tile, chunk, y, -jnp.inf if log else 0)}
+        return {"y": _where_visible(tile, chunk, y, -jnp.inf if log else 0)}
 
     tile.store(results)
 
 
 def backward(tile: Tile, log: bool, approximate: bool) -> None:
     def dy(chunk: Chunk) -> jax.Array:
-        return _shown(tile, chunk, chunk.load("dy"), 0)
+        return _where_visible(tile, chunk, chunk.load("dy"), 0)
 
     if log:
         [total] = tile.sums(lambda chunk: [dy(chunk)])
@@ -43,7 +44,7 @@ def backward(tile: Tile, log: bool, approximate: bool) -> None:
     def results(chunk: Chunk) -> Arrays:
         y = chunk.load("y")
         dx = dy(chunk) - tile.exp(y, approximate) * total if log else y * (dy(chunk) - mean)
-        return {"dx": _shown(tile, chunk, dx, 0)}
+        return {"dx": _where_visible(tile, chunk, dx, 0)}
 
     tile.store(results)
 

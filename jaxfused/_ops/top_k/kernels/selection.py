@@ -6,7 +6,7 @@ the winners are simply the k smallest, and each takes a subtraction and a minimu
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +19,27 @@ from jaxfused._kernels.tiles import tiling
 from jaxfused._kernels.tiles.machine import Mask, loop
 from jaxfused._kernels.tiles.rows import iota
 from jaxfused._kernels.tiles.tiling import Tiling, ceil_div, clamp, next_power_of_two
+from jaxfused._kernels.types import Index
 
 LAST = np.uint32(0xFFFFFFFF)
 _ALL_BUT_SIGN = np.uint32(0x7FFFFFFF)
 _COLUMN_BITS = 16
-_MOST_UNROLLED = 64  # Rounds times chunks. Unrolling gains up to 8%, and costs compile time.
+_MOST_UNROLLED = 64  # In rounds times chunks. Unrolling gains up to 8%, but compiles slowly.
 MOST_COLUMNS = 2**15
 _CROWDED = 2**17  # Elements from which throughput counts, and not one row's latency.
-_PER_THREAD = {True: 32, False: 8}  # By whether the card is crowded.
-_MOST_A_WARP = 48 * WARP  # Elements, over its rows.
+_PER_THREAD, _PER_THREAD_CROWDED = 8, 32
+_MOST_A_WARP = 48 * WARP  # The most elements that a warp holds, over all its rows.
 # The k up to which rounds beat XLA's sort: for any number of rows, and from `_MANY_ROWS` on.
 _FEW_ROUNDS, _MOST_ROUNDS, _MANY_ROWS = 16, 64, 1024
 
+State = TypeVar("State")
+
 
 def for_selecting(call: RowCall, width: int, one_chunk: bool = False) -> Tiling:
-    """Each round shuffles between a row's threads, so those are few."""
+    """The tiling for selection. It gives a row few threads, which shuffle in each round."""
     padded, vector = next_power_of_two(width), tiling.VECTOR_BYTES // call.main.dtype.itemsize
     crowded = call.rows * padded >= _CROWDED and not one_chunk
-    threads = clamp(padded // _PER_THREAD[crowded], 1, 32 * WARP)
+    threads = clamp(padded // (_PER_THREAD_CROWDED if crowded else _PER_THREAD), 1, 32 * WARP)
     if crowded and threads == WARP // 2:
         threads = WARP  # A whole warp reduces integers in one instruction.
     chunk = min(threads * vector, padded) if crowded else padded
@@ -74,6 +77,7 @@ def ranks(values: jax.Array, inside: Mask = None) -> jax.Array:
 
 
 def slots(k: int) -> jax.Array:
+    """The places of `k` results, padded to a power of two."""
     return iota(next_power_of_two(k))
 
 
@@ -89,27 +93,33 @@ def best_columns(
     if rank_bits <= 32 - _COLUMN_BITS:
         keys = [rank & ~low_bits | number for rank, number in zip(ranks, numbers, strict=True)]
     else:
-        # No room for the column. The count of distinct winners above a rank orders it as well.
-        def demote(_: Any, best: jax.Array, keys: list[jax.Array]) -> list[jax.Array]:
+        # These ranks leave no room for the column. So each is replaced by the number of distinct
+        # winners above it, which gives the same order.
+        def demote(_: Index, best: jax.Array, keys: list[jax.Array]) -> list[jax.Array]:
             pairs = zip(ranks, keys, strict=True)
             return [jnp.where(rank > best, key + (low_bits + 1), key) for rank, key in pairs]
 
         keys = _ascending(ranks, k, demote, [jnp.broadcast_to(n, ranks[0].shape) for n in numbers])
 
-    def record(slot: Any, best: jax.Array, winners: jax.Array) -> jax.Array:
+    def record(slot: Index, best: jax.Array, winners: jax.Array) -> jax.Array:
         return jnp.where(slots(k) == slot, best, winners)
 
     winners = jnp.zeros((keys[0].shape[0], next_power_of_two(k)), jnp.uint32)
     return (_ascending(keys, k, record, winners) & low_bits).astype(jnp.int32)
 
 
-def _ascending(keys: Sequence[jax.Array], count: int, visit: Callable[..., Any], state: Any) -> Any:
+def _ascending(
+    keys: Sequence[jax.Array],
+    count: int,
+    visit: Callable[[Index, jax.Array, State], State],
+    state: State,
+) -> State:
     """Fold `visit(number, key, state)` over each row's `count` smallest distinct keys.
 
     If there are fewer, it starts over.
     """
 
-    def step(number: Any, carry: Any) -> Any:
+    def step(number: Index, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         floor, state = carry
         # Keys under the floor wrap around to the top, so winners need not be struck out.
         gaps = functools.reduce(jnp.minimum, (key - floor for key in keys))

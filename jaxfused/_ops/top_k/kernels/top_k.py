@@ -1,6 +1,4 @@
-"""top_k of rows that fit in registers, and the backward pass for any width."""
-
-from typing import Any
+"""The kernel of `top_k` for rows that fit in registers, and its backward kernel for any width."""
 
 import jax.numpy as jnp
 
@@ -10,10 +8,11 @@ from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.rows import below, iota
 from jaxfused._kernels.tiles.tile import RegisterTile
 from jaxfused._kernels.tiles.tiling import ceil_div, for_mapping, next_power_of_two
+from jaxfused._kernels.types import Index
 from jaxfused._ops.top_k.kernels import selection, wide_top_k
 from jaxfused._ops.top_k.kernels.selection import MOST_COLUMNS, best_columns, ranks, slots
 
-_BLOCKS_BEAT_SORTING = 8192  # Columns from which they do so for any k.
+_BLOCKS_BEAT_SORTING = 8192  # From this many columns, `wide_top_k` beats XLA's sort at any k.
 
 
 def forward(tile: RegisterTile, k: int) -> None:
@@ -30,7 +29,7 @@ def backward(tile: RegisterTile) -> None:
     k = tile.call.width_of("indices")
     count = min(next_power_of_two(k), tile.tiling.chunk)
 
-    def scatter(number: Any, _: None) -> None:
+    def scatter(number: Index, _: None) -> None:
         slot = number * count + iota(count)
         used = below(slot, k, ceil_div(k, count) * count)
         indices, dvalues = tile.load("indices", slot, used), tile.load("dvalues", slot, used)
@@ -46,7 +45,9 @@ _SCATTERING = row_kernel(backward, lambda call: for_mapping(call, realign=False)
 
 
 def _run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
-    return (wide_top_k.run if wide_top_k.suits(call) else _IN_ROUNDS.run)(call, operands, launch)
+    if wide_top_k.suits(call):
+        return wide_top_k.run(call, operands, launch)
+    return _IN_ROUNDS.run(call, operands, launch)
 
 
 def _run_backward(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:

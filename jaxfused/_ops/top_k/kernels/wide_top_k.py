@@ -7,7 +7,6 @@ card whatever the batch. The second picks k blocks, picks k of their elements, a
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +19,14 @@ from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
 from jaxfused._kernels.tiles.rows import Rows, iota
 from jaxfused._kernels.tiles.tile import row_sum
 from jaxfused._kernels.tiles.tiling import ceil_div, clamp, next_power_of_two
+from jaxfused._kernels.types import Index
 from jaxfused._ops.top_k.kernels.selection import LAST, ranks, slots
 
 MOST_K = 256
 _MOST_HELD = 2**14  # Blocks of a row, and candidates, that one program can hold.
-_RANKED_AT_ONCE = 4096  # By one program.
-_IN_ROUNDS_UP_TO = {True: 4096, False: 1024}  # Columns, by whether k is at most 16.
+_RANKED_AT_ONCE = 4096  # The columns that one program of the first launch ranks.
+# Rounds of selection are faster up to the first width, or up to the second if k is at most 16.
+_IN_ROUNDS_UP_TO, _IN_FEW_ROUNDS_UP_TO = 1024, 4096
 _HELD_A_WARP = 512
 
 
@@ -37,7 +38,7 @@ def _block_size(width: int, k: int) -> int:
 def suits(call: RowCall) -> bool:
     """Whether the call fits, and is too large for rounds of selection to be faster."""
     width, k = call.width, call.options["k"]
-    if width <= _IN_ROUNDS_UP_TO[k <= 16]:
+    if width <= (_IN_FEW_ROUNDS_UP_TO if k <= 16 else _IN_ROUNDS_UP_TO):
         return False
     size = _block_size(width, k)
     if k > MOST_K or size > _RANKED_AT_ONCE:
@@ -63,12 +64,14 @@ def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
 
 
 class _Search:
+    """The two launches' bodies."""
+
     def __init__(self, call: RowCall) -> None:
         self.call, self.layout, self.k = call, Layout(call), call.options["k"]
         self.size = _block_size(call.width, self.k)
         self.blocks = ceil_div(call.width, self.size)
 
-    def _row(self, machine: Machine, number: Any) -> Rows:
+    def _row(self, machine: Machine, number: jax.Array) -> Rows:
         return Rows(machine, self.layout, 1, number)
 
     def _load_ranks(self, row: Rows, columns: jax.Array, inside: jax.Array) -> jax.Array:
@@ -109,7 +112,8 @@ class _Search:
             values = row.read("x", row.offsets("x", columns), number < k, 0)
             return columns, values, ranks(values, number < k)
 
-        (columns, values, own), (_, _, others) = winners(nth), winners(slot)
+        columns, values, own = winners(nth)
+        _, _, others = winners(slot)
         place = row_sum(((others < own) | ((others == own) & (slot < nth))).astype(jnp.int32))
         row.store("indices", columns, place, nth < k)
         row.store("values", values, place, nth < k)
@@ -119,7 +123,7 @@ class _Search:
         bits = 8 * self.call.main.dtype.itemsize
         ranked >>= np.uint32(32 - bits)
 
-        def settle_bit(number: Any, cut: jax.Array) -> jax.Array:
+        def settle_bit(number: Index, cut: jax.Array) -> jax.Array:
             higher = cut | np.uint32(1) << jnp.uint32(bits - 1 - number)
             return jnp.where(row_sum((ranked < higher).astype(jnp.int32)) < k, higher, cut)
 
