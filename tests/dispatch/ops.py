@@ -210,10 +210,12 @@ def for_each(ops):
     return pytest.mark.parametrize("op", ops, ids=lambda op: op.id)
 
 
+def unless_typical(op):
+    """The marks that leave an op's case of a test to `--exhaustive`, unless the op is typical."""
+    return () if op.id in TYPICAL else pytest.mark.exhaustive
+
+
 def for_typical(ops):
-    """For a test of code that all ops share. The other ops run under `--exhaustive`."""
-    cases = [
-        pytest.param(op, id=op.id, marks=() if op.id in TYPICAL else pytest.mark.exhaustive)
-        for op in ops
-    ]
+    """Like `for_each`, for a test of code that all ops share."""
+    cases = [pytest.param(op, id=op.id, marks=unless_typical(op)) for op in ops]
     return pytest.mark.parametrize("op", cases)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from tests.dispatch.all_ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS
+from tests.dispatch.ops import unless_typical
 from tests.dispatch.programs import floats, with_operands
 from tests.support import KERNEL, assert_close
 
@@ -65,13 +66,15 @@ def grad_of_jvp(loss, steps):
 
 
 def cases(derivative, *, also):
-    """Every entry of the table with `derivative`, and every function with its close relatives."""
-    pairs = [
-        *itertools.product(DIFFERENTIABLE, [derivative]),
-        *itertools.product(DIFFERENTIABLE_FUNCTIONS, also),
-    ]
-    ids = [f"{op.id}-{way.__name__}" for op, way in pairs]
-    return pytest.mark.parametrize(("op", "derivative"), pairs, ids=ids)
+    """Every entry of the table with `derivative`, and typical functions with its relatives."""
+
+    def case(op, way, marks=()):
+        return pytest.param(op, way, id=f"{op.id}-{way.__name__}", marks=marks)
+
+    main = [case(op, derivative) for op in DIFFERENTIABLE]
+    pairs = itertools.product(DIFFERENTIABLE_FUNCTIONS, also)
+    related = [case(op, way, unless_typical(op)) for op, way in pairs]
+    return pytest.mark.parametrize(("op", "derivative"), main + related)
 
 
 def differentiate(op, derivative):

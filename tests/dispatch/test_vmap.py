@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.dispatch.all_ops import OPS
-from tests.dispatch.ops import FUNCTIONS, for_typical
+from tests.dispatch.ops import FUNCTIONS, for_typical, unless_typical
 from tests.dispatch.programs import (
     assert_same,
     expected,
@@ -20,10 +20,13 @@ from tests.support import KERNEL
 pytestmark = pytest.mark.usefixtures("exact_products")
 
 
-def each_operand_of(ops):
-    pairs = [(op, position) for op in ops for position in range(len(op.operands))]
-    ids = [f"{op.id}-{position}" for op, position in pairs]
-    return pytest.mark.parametrize(("op", "position"), pairs, ids=ids)
+def each_operand_of(ops, marks=lambda op: ()):
+    cases = [
+        pytest.param(op, position, id=f"{op.id}-{position}", marks=marks(op))
+        for op in ops
+        for position in range(len(op.operands))
+    ]
+    return pytest.mark.parametrize(("op", "position"), cases)
 
 
 def batch_one_operand(op, position):
@@ -52,7 +55,7 @@ def test_per_example_gradients_with_one_operand_batched(op, position):
     assert_same(actual, stack([expected(op, example) for example in examples]))
 
 
-@each_operand_of(op for op in OPS if len(op.differentiable) > 1)
+@each_operand_of([op for op in OPS if len(op.differentiable) > 1], unless_typical)
 def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, position):
     examples, inputs, in_axes = batch_one_operand(op, position)
     results, gradients = stack([expected(op, example) for example in examples])
