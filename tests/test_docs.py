@@ -1,9 +1,10 @@
-"""The documentation's examples run and print what they show, and its signatures are the real ones.
+"""The examples in the manual and in the docstrings run, and print what they show.
 
 A comment that starts a line of an example is the output of the code above it.
 """
 
-import inspect
+import doctest
+import pkgutil
 import re
 import sys
 import types
@@ -14,30 +15,35 @@ import numpy as np
 import pytest
 
 import jaxfused
-from jaxfused._ops import self_check
 from tests.frameworks import require
 from tests.ops import harness
 from tests.ops.test_routing import ROUTERS
-from tests.support import DEFAULT, KERNEL, ON_GPU, assert_close, normal
+from tests.support import DEFAULT, ON_GPU, assert_close, normal
 
 ROOT = Path(__file__).parent.parent
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+REFERENCE = re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text(), re.M)
 
 
-def run(page):
+def blocks(page, start="", stop=None):
+    """The examples of a page, or those from the heading `start` to the heading `stop`."""
+    text = (ROOT / page).read_text()
+    text = text[text.index(start) : stop and text.index(stop)]
+    return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+
+
+def run(page, **part):
     """Runs a page's examples in order, and returns the names that they define."""
     names = {}
     with np.printoptions(), jax.default_matmul_precision("highest"):
-        for block in blocks(page, "python"):
+        for block in blocks(page, **part):
             exec(compile(block, page, "exec"), names)
     return names
 
 
-def shown(page):
-    return re.findall(r"^# (.*)", "".join(blocks(page, "python")), re.M)
+def shown(page, **part):
+    return re.findall(r"^# (.*)", "".join(blocks(page, **part)), re.M)
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +57,7 @@ def anchors(path):
 
 
 def test_every_link_leads_somewhere():
-    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    pages = *ROOT.glob("*.md"), *ROOT.glob("docs/*.md")
     pattern = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
     links = [(page, *link) for page in pages for link in pattern.findall(page.read_text())]
     assert links
@@ -61,7 +67,7 @@ def test_every_link_leads_somewhere():
         assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/numerics.md"])
+@pytest.mark.parametrize("page", ["docs/recipes.md", "docs/numerics.md"])
 def test_every_back_end_prints_what_the_page_shows(page, implementation, monkeypatch, capsys):
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", implementation)
     run(page)
@@ -76,45 +82,54 @@ def test_meshes(capsys):
 def test_adopting(implementation, monkeypatch, capsys):
     require("flax.linen")
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", implementation)
-    records = run("docs/adopting.md")["records"]
-    assert capsys.readouterr().out.splitlines() == shown("docs/adopting.md") != []
+    records = run("docs/adopting.md", stop="## qwix")["records"]
+    assert capsys.readouterr().out.splitlines() == shown("docs/adopting.md", stop="## qwix") != []
     assert {record.implementation for record in records} == {implementation}
+
+
+def test_adopting_with_qwix(capsys):
+    require("qwix")
+    run("docs/adopting.md")
+    assert capsys.readouterr().out.splitlines() == shown("docs/adopting.md")
 
 
 def test_what_runs_where(capsys):
     page = "docs/what-runs-where.md"
     run(page)
-    # The page shows a JAX that has Pallas-Triton.
-    printed = capsys.readouterr().out.replace(f" {DEFAULT} ", " pallas_triton ")
-    printed = printed.replace("this JAX has no Pallas-Triton", "the fastest for this call")
+    # The page shows an install that has jax-triton.
+    printed = capsys.readouterr().out.replace(f" {DEFAULT} ", " triton ")
+    printed = printed.replace("the fastest that is installed", "the fastest for this call")
     assert printed.split() == " ".join(shown(page)).split() != []
 
 
-def test_the_op_in_the_contributing_page(implementation, monkeypatch):
-    monkeypatch.setattr(self_check, "LINES", {})
-    monkeypatch.setitem(sys.modules, "jaxfused._ops.l2", types.ModuleType("jaxfused._ops.l2"))
-    *files, tests = blocks("docs/contributing.md", "python")
+def follow_guide(page, monkeypatch):
+    """Makes a module of each example that starts with a file's name, and runs the last example."""
+    *files, tests = blocks(page)
     for source in files:
-        module = types.ModuleType(re.match(r"# (\S+)\.py", source)[1].replace("/", "."))
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        exec(source, vars(module))
+        name = re.match(r"# (\S+)\.py", source)[1].replace("/", ".")
+        package = name.rpartition(".")[0]
+        monkeypatch.setitem(sys.modules, package, types.ModuleType(package))
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+        exec(source, vars(sys.modules[name]))
     exec(tests, names := {})
+    return names
+
+
+def test_the_guide_to_a_row_op(implementation, monkeypatch):
+    names = follow_guide("docs/adding-a-row-op.md", monkeypatch)
     record = names["record"]
     monkeypatch.setitem(harness.ORACLES, record.function, record.oracle)
     for x in normal((5, 769), "bfloat16"), normal((2, 30_000)):
         harness.check(record.function, implementation, **record.arguments(x))
-    assert list(self_check.LINES) == [record.function.__name__]
 
 
 def test_readme(capsys):
     names = run("README.md")
-    for gradient, name in zip(names["gradients"], ("x", "scale"), strict=True):
-        assert jax.typeof(gradient).shape == names[name].shape
-        assert 0 < float(abs(gradient).max()) < np.inf
+    assert float(names["value"]) == pytest.approx(np.log(names["VOCABULARY"]), rel=0.01)
+    assert all(0 < abs(gradient).max() < np.inf for gradient in names["gradients"].values())
     _, *records = map(str.split, capsys.readouterr().out.splitlines())
-    ops = ["rms_norm", "top_k_routing", "cross_entropy"]
-    assert [record[0] for record in records] == ops + [f"{op}_backward" for op in ops[::-1]]
-    assert all((KERNEL if ON_GPU else "xla") in record for record in records)
+    assert {"mixture_of_experts", "linear_cross_entropy_with_gradients"} <= {r[0] for r in records}
+    assert all(("xla" in record) != ON_GPU for record in records)
 
 
 def test_layers():
@@ -125,17 +140,28 @@ def test_layers():
     assert_close(y, np.broadcast_to(y[0, 0], y.shape))
 
 
-@pytest.mark.parametrize("name", jaxfused.__all__)
-def test_the_api_page_has_the_real_signature(name):
-    parameters = inspect.signature(getattr(jaxfused, name)).parameters.values()
-    signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    signature = str(signature).replace(repr(jax.nn.silu), "jax.nn.silu")
-    assert f" {name}{signature}" in " ".join(["", *"".join(blocks("docs/api.md", "text")).split()])
+def test_the_reference_lists_every_public_name():
+    assert {f"jaxfused.{name}" for name in jaxfused.__all__} <= set(REFERENCE)
+
+
+@pytest.mark.parametrize("name", REFERENCE)
+def test_every_back_end_prints_what_the_docstring_shows(name, implementation, monkeypatch):
+    monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", implementation)
+    require(name.rpartition(".")[0])
+    subject = pkgutil.resolve_name(name)
+    examples = doctest.DocTestParser().get_doctest(subject.__doc__, {}, name, None, None)
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
+    with np.printoptions(), jax.default_matmul_precision("highest"):
+        failed, attempted = runner.run(examples)
+    assert not failed
+    assert attempted or isinstance(subject, type), "every public function has an example"
 
 
 @pytest.mark.parametrize(("row", "router"), list(enumerate(ROUTERS)))
 def test_the_router_table_has_the_tested_calls(row, router):
-    table = re.findall(r"\| (\d+) \| `(top_k_routing.*)` \|", (ROOT / "docs/api.md").read_text())
+    table = re.findall(
+        r"\| (\d+) \| `(top_k_routing.*)` \|", (ROOT / "docs/recipes.md").read_text()
+    )
     (listed, call), (experts, options) = table[row], ROUTERS[router]
     assert int(listed) == experts
     logits = normal((4, experts))
