@@ -19,7 +19,7 @@ from bench.case import Job
 from bench.results import Result
 
 # A worker that takes this many seconds to answer has hung.
-PATIENCE = 30
+PATIENCE = 45
 
 
 class Runner(Protocol):
