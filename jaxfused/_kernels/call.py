@@ -23,7 +23,7 @@ class Unusable(Exception):
     """A back end knows that it cannot work here. The message is for the user."""
 
 
-def _never(call: Any) -> None:
+def _never(call: "Call") -> None:
     return None
 
 
@@ -31,10 +31,12 @@ def _never(call: Any) -> None:
 class Declaration:
     """All that the shared code knows about an op's kernels. `row_kernel` makes one."""
 
-    run: Callable[..., Arrays]  # Of a call, its flat operands and a `Launch`.
-    # Why the kernels cannot run a call, and why XLA runs it faster, in words for the user.
-    declines: Callable[[Any], str | None] = _never
-    discourages: Callable[[Any], str | None] = _never
+    # This launches the kernels. It takes a call, the call's flattened operands and a `Launch`.
+    run: Callable[..., Arrays]
+    # These take the op's own kind of call. They say, in words for the user, why the kernels cannot
+    # run it, and why XLA runs it faster.
+    declines: Callable[..., str | None] = _never
+    discourages: Callable[..., str | None] = _never
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
     clusters_from: Any = None
@@ -43,10 +45,12 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Call:
+    """One call of an op, with everything that is known about it before it runs."""
+
     op: str
     kernels: Declaration
-    options: Mapping[str, Any]
-    operands: Types  # The first is the main one.
+    options: Mapping[str, Any]  # The op's static fields, by name.
+    operands: Types  # The first is the main operand.
     results: Types
     card: Card
 
@@ -63,26 +67,30 @@ class Call:
         return max(array.size for array in self.arrays.values()) >= _MOST_32_BIT
 
     def declines(self) -> str | None:
+        """Say why no kernel can run this call, if none can."""
         return self.declines_at_any_size() or self.kernels.declines(self)
 
     def declines_at_any_size(self) -> str | None:
-        """A reason that no sharding could remove."""
+        """Give only a reason that would still hold for one device's share of the call."""
         for name, array in self.arrays.items():
             if jnp.issubdtype(array.dtype, jnp.inexact) and array.dtype not in FLOATS:
                 return f"{name} is {array.dtype}; the kernels take float32, bfloat16 and float16"
         return None
 
-    def run(self, operands: Arrays, launch: Any) -> Arrays:
-        return self.kernels.run(self, {n: a.reshape(-1) for n, a in operands.items()}, launch)
+    def run(self, operands: Arrays, launch: Callable[..., Arrays]) -> Arrays:
+        """Run the op's kernels, each through a back end's `Launch`."""
+        flat = {name: array.reshape(-1) for name, array in operands.items()}
+        return self.kernels.run(self, flat, launch)
 
 
 @dataclass(frozen=True)
 class RowCall(Call):
-    """Operands and results share a rank, and broadcast over the axes that are not `row`'s."""
+    """A call on rows. Its arrays share a rank, and broadcast over the axes outside the row."""
 
     row: Row
     sums: Sums
-    replicated: tuple[str, ...]  # These have no columns of the row, and may be wider than a shard.
+    # These arrays belong to a whole row and not to its columns, so they may be wider than a shard.
+    replicated: tuple[str, ...]
 
     def declines_at_any_size(self) -> str | None:
         axes = self.row.axes
@@ -108,7 +116,7 @@ class RowCall(Call):
 
     @functools.cached_property
     def row_shape(self) -> tuple[int, ...]:
-        """The broadcast shape of the arrays, with 1 along `axes`."""
+        """The broadcast shape of the arrays, with 1 along the row's axes."""
         sizes = zip(*(array.shape for array in self.arrays.values()), strict=True)
         return tuple(
             1 if axis in self.row.axes else max(size)
@@ -126,10 +134,8 @@ class RowCall(Call):
     def is_per_row(self, name: str) -> bool:
         """Whether an array is one float32 for each row, as a statistic is."""
         array = self.arrays[name]
-        return self.width_of(name) == 1 < self.width and (array.size, array.dtype) == (
-            self.rows,
-            "float32",
-        )
+        has_one_column = self.width_of(name) == 1 and self.width > 1
+        return has_one_column and array.size == self.rows and array.dtype == jnp.float32
 
     @functools.cached_property
     def strided(self) -> bool:

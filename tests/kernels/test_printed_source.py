@@ -102,15 +102,11 @@ def test_modes(modes, printed):
 
 @pytest.mark.parametrize(
     ("variant", "shape"),
-    [
-        *((name, (1, 5, 37)) for name in CALLS),
-        *((name, None) for name in matrices.CALLS),
-        ("causal_capped", (1, 600, 520)),
-        ("cross_entropy", (1, 3, 9001)),
-    ],
+    [("causal_capped", (1, 600, 520)), ("cross_entropy", (1, 3, 9001))],
     ids=str,
 )
 def test_kernels_compile_for_an_h100(variant, shape, monkeypatch, tmp_path):
+    """These modes need larger rows on a real card. The lowering tests compile all the ops."""
     compiled = []
 
     def launch(kernel, operands):
@@ -118,11 +114,7 @@ def test_kernels_compile_for_an_h100(variant, shape, monkeypatch, tmp_path):
         return {name: jnp.zeros(r.size, r.dtype) for name, r in kernel.results.items()}
 
     monkeypatch.setattr(interpret, "launch", launch)
-    if shape is None:
-        op, make = matrices.CALLS[variant]
-        arguments = make(dtype="bfloat16")
-    else:
-        op, arguments = VARIANTS[variant](normal(shape, "bfloat16"))
+    op, arguments = VARIANTS[variant](normal(shape, "bfloat16"))
     arrays, options = split(arguments)
     outputs = jax.tree.leaves(jax.eval_shape(lambda arrays: op(**arrays, **options), arrays))
     both = program(op, lambda fn: fn, **options, implementation="interpret")
