@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import jax
 import numpy as np
 import pytest
 
-import jaxfused
 from bench import __main__ as command
 from bench import checking, jax_runner, measuring, noise, providers
 from bench.case import Job, Operand, fewer_rows
@@ -127,11 +125,6 @@ def one_case_of_each_kind():
 
 @pytest.mark.parametrize("case", one_case_of_each_kind(), ids=lambda case: case.name)
 def test_providers_compute_the_same_function(case):
-    if (
-        "plainest" in case.providers
-        and "packed" not in inspect.signature(jaxfused.mixture_of_experts).parameters
-    ):
-        pytest.skip("the layer has no layouts yet")
     jobs = providers.jobs_for([case], ["jaxfused", "xla", "argmax"])
     jobs = [job for job in jobs if job.direction == case.directions[-1]]
     if case.op.implausible:

@@ -4,13 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.cards import Card
 from jaxfused._kernels.row import Row, Sums
+
+if TYPE_CHECKING:
+    from jaxfused._kernels.matrices.product import ProductKernels
 
 Arrays = dict[str, jax.Array]
 Types = Mapping[str, jax.ShapeDtypeStruct]
@@ -40,7 +43,7 @@ class Declaration:
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
     clusters_from: Any = None
-    hopper: object | None = None  # A matrix product that Mosaic GPU can run on Hopper.
+    hopper: "ProductKernels | None" = None  # A matrix product that Mosaic GPU can run on Hopper.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax.experimental.pallas.triton as plt
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call, Unusable
-from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly
+from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly, for_tensor_cores
 from jaxfused._kernels.tiles.pallas import PallasProgram, pallas_call
 
 
@@ -24,6 +24,10 @@ class _TritonMachine(PallasProgram):
     ) -> None:
         ref = self.refs[name]
         plt.store(ref.at[offsets], values.astype(ref.dtype), **_access(offsets, mask, last_use))
+
+    def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+        a, b = (for_tensor_cores(self, factor, exact) for factor in (a, b))
+        return super().dot(a, b, total, exact)
 
     def barrier(self) -> None:
         plt.debug_barrier()

@@ -253,21 +253,32 @@ def dtype(value: DTypeLike | None) -> DType | None:
     return result
 
 
-def precision(value: Any = None) -> lax.Precision:
-    """`value`, or else JAX's default. The kernels have no named algorithm, so one gets the best."""
+def precision(value: lax.PrecisionLike = None) -> lax.Precision:
+    """`value`, or else JAX's default. A named algorithm gets a level that is at least as exact."""
     value = jax.default_matmul_precision.value if value is None else value
-    levels = []
-    for one in value if type(value) in (tuple, list) else [value]:
-        is_algorithm = isinstance(one, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        if is_algorithm or one in lax.DotAlgorithmPreset.__members__:
-            one = "default" if getattr(one, "name", one) == "DEFAULT" else "highest"
-        try:
-            levels.append(lax.Precision(one))
-        except ValueError:
-            raise ValueError(
-                f"precision is {value!r}. Pass a jax.lax.Precision, its name, or None."
-            ) from None
+    is_pair = isinstance(value, tuple | list) and not isinstance(value, lax.DotAlgorithm)
+    try:
+        levels = [_level(one) for one in (several(value) if is_pair else [value])]
+    except ValueError:
+        raise ValueError(
+            f"precision is {value!r}. Pass a jax.lax.Precision, its name, or None."
+        ) from None
     return max(levels, key=lambda level: level.value)
+
+
+def _level(precision: object) -> lax.Precision:
+    """On a GPU the default level means tensor cores, whose TF32 holds any 16-bit float."""
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        precision = lax.DotAlgorithmPreset[precision]
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        is_exact = precision.name.startswith(("F32", "F64")) or "_X" in precision.name
+    elif isinstance(precision, lax.DotAlgorithm):
+        factors = precision.lhs_precision_type, precision.rhs_precision_type
+        is_wide = any(jnp.dtype(factor).itemsize >= 4 for factor in factors)
+        is_exact = is_wide or precision.num_primitive_operations > 1
+    else:
+        return lax.Precision(precision)
+    return lax.Precision.HIGHEST if is_exact else lax.Precision.DEFAULT
 
 
 def factor_dtype(tokens: jax.Array, *weights: jax.Array) -> DType:

@@ -129,14 +129,14 @@ def test_kernels_compile_for_an_h100(variant, shape, monkeypatch, tmp_path):
 def gathering_kernel(card, dtype, features):
     """The launch of the gradient of 8 experts' matrices, and its operands."""
     types = {
-        "lhs": jax.ShapeDtypeStruct((2048, features), dtype),
-        "rhs": jax.ShapeDtypeStruct((4096, 768), dtype),
+        "left": jax.ShapeDtypeStruct((2048, features), dtype),
+        "right": jax.ShapeDtypeStruct((4096, 768), dtype),
         "edges": jax.ShapeDtypeStruct((9,), "int32"),
-        "tokens": jax.ShapeDtypeStruct((4096,), "int32"),
+        "order": jax.ShapeDtypeStruct((4096,), "int32"),
     }
     out = jax.ShapeDtypeStruct((8, features, 768), dtype)
-    options = {"precision": None, "transposed": False}
-    call, launched = Call("layer", grouped.OUTER, options, types, {"out": out}, card), []
+    options = {"precision": None, "transposed": False, "slots": 2}
+    call, launched = Call("layer", grouped.GROUPED_OUTER, options, types, {"out": out}, card), []
 
     def launch(kernel, operands):
         launched.extend([kernel, operands])

@@ -46,6 +46,36 @@ def layer(tokens=(37,), features=24, hidden=40, k=2, experts=5, dtype="float32")
     )
 
 
+def stored_as(arguments, packed=None, transpose_up=False, transpose_down=False, biases=False):
+    """The arguments of `layer`, with the same matrices in another layout."""
+    arguments = dict(arguments)
+    if biases:
+        for seed, name in enumerate(("gate", "up", "down"), 6):
+            if (matrices := arguments[name]) is not None:
+                arguments[f"{name}_bias"] = normal(
+                    matrices.shape[::2], matrices.dtype, seed, std=0.5
+                )
+    for gate, up in ("gate", "up"), ("gate_bias", "up_bias"):
+        if packed and up in arguments:
+            both = np.stack([arguments[gate], arguments[up]], -2 if packed == "halves" else -1)
+            arguments |= {gate: None, up: both.reshape(*both.shape[:-2], -1)}
+    for name, transposed in dict(gate=transpose_up, up=transpose_up, down=transpose_down).items():
+        if transposed and arguments[name] is not None:
+            arguments[name] = arguments[name].swapaxes(1, 2).copy()
+    return arguments | dict(packed=packed, transpose_up=transpose_up, transpose_down=transpose_down)
+
+
+LAYOUTS = {
+    "plain": {},
+    "biases": dict(biases=True),
+    "halves": dict(packed="halves", biases=True),
+    "interleaved": dict(packed="interleaved", biases=True),
+    "transposed": dict(transpose_up=True, transpose_down=True, biases=True),
+    "transposed halves": dict(packed="halves", transpose_up=True, transpose_down=True),
+    "transposed interleaved": dict(packed="interleaved", transpose_up=True),
+}
+
+
 def tokens_out(tokens=(13,), features=24, k=3, experts=5, dtype="float32"):
     indices = routing(tokens, k, experts)["indices"]
     return dict(x=normal((*tokens, features), dtype), indices=indices, experts=experts)

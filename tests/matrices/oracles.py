@@ -178,28 +178,75 @@ ACTIVATIONS = {
 }
 
 
-def mixture_of_experts(x, weights, indices, gate, up, down, activation=jax.nn.silu):
-    given = {"x": x, "weights": weights, "gate": gate, "up": up, "down": down}
-    given = {name: array for name, array in given.items() if array is not None}
-    tokens, act = f64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]), ACTIVATIONS[activation]
+def clamped_gating(gate, up):
+    """That of gpt-oss, with a limit that small inputs reach."""
+    gate, up = jnp.minimum(gate, 0.7), jnp.clip(up, -0.7, 0.7)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)
+
+
+def waving_gating(gate, up):
+    return jnp.sin(gate + 2 * up)
+
+
+GATINGS = {
+    clamped_gating: lambda gate, up: ACTIVATIONS[clipped](gate) * (up.clip(-0.7, 0.7) + 1),
+    waving_gating: lambda gate, up: np.sin(gate + 2 * up),
+}
+
+
+def _plainly(stored, packed=None, transpose_up=False, transpose_down=False):
+    """Views of the stored parameters in the default layout."""
+    flipped = {"gate": transpose_up, "up": transpose_up, "down": transpose_down}
+    views = {n: a.swapaxes(1, 2) if flipped.get(n) else a for n, a in stored.items()}
+    for gate, up in ("gate", "up"), ("gate_bias", "up_bias"):
+        if packed == "interleaved" and up in views:
+            views[gate], views[up] = views[up][..., ::2], views[up][..., 1::2]
+        elif packed == "halves" and up in views:
+            views[gate], views[up] = np.split(views[up], 2, -1)
+    return views
+
+
+def mixture_of_experts(x, weights, indices, activation=jax.nn.silu, gating=None, **rest):
+    layout = {n: rest.pop(n) for n in ("packed", "transpose_up", "transpose_down") if n in rest}
+    stored = {name: array for name, array in rest.items() if array is not None}
+    parameters, act = _plainly(stored, **layout), ACTIVATIONS[activation]
+    firsts = [name for name in ("gate", "up") if name in parameters]
+    middle = GATINGS[gating] if gating else lambda first, up=1: act(first) * up
+    tokens = f64(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
     shares, chosen = (a.reshape(len(tokens), a.shape[-1]) for a in (f64(weights), indices))
+    given = {"x": x, "weights": weights, **stored}
+
+    def slope(before, which):
+        def moved(step):
+            return middle(*(z + step * (i == which) for i, z in enumerate(before)))
+
+        return (moved(1e-6) - moved(-1e-6)) / 2e-6
 
     def run(dy):
         y, d = np.zeros_like(tokens), {name: np.zeros(a.shape) for name, a in given.items()}
         dx, dshares = d["x"].reshape(tokens.shape), d["weights"].reshape(shares.shape)
-        for e in np.intersect1d(chosen, np.arange(len(up))):
+        dparameters = _plainly({name: d[name] for name in stored}, **layout)
+
+        def layer(name, e, rows):
+            bias = f64(parameters[f"{name}_bias"][e]) if f"{name}_bias" in parameters else 0
+            return rows @ rounded_like(parameters[name][e], x) + bias
+
+        def back(name, e, rows, cotangent):
+            dparameters[name][e] = rows.T @ cotangent
+            if f"{name}_bias" in parameters:
+                dparameters[f"{name}_bias"][e] = cotangent.sum(0)
+            return cotangent @ rounded_like(parameters[name][e], x).T
+
+        for e in np.intersect1d(chosen, np.arange(len(parameters["up"]))):
             token, slot = np.nonzero(chosen == e)
-            m = {n: rounded_like(given[n][e], x) for n in ("gate", "up", "down") if n in given}
-            rows, share, first = tokens[token], shares[token, slot, None], next(iter(m))
-            z, other = rows @ m[first], 1 if gate is None else rows @ m["up"]
-            out = (act(z) * other) @ m["down"]
+            rows, share = tokens[token], shares[token, slot, None]
+            before = [layer(name, e, rows) for name in firsts]
+            out = layer("down", e, middle(*before))
             np.add.at(y, token, share * out)
             dshares[token, slot] = (dy[token] * out).sum(1)
-            d["down"][e] = (act(z) * other).T @ (share * dy[token])
-            dhidden, slope = share * dy[token] @ m["down"].T, (act(z + 1e-6) - act(z - 1e-6)) / 2e-6
-            for name, dz in {"up": dhidden * act(z), first: dhidden * other * slope}.items():
-                d[name][e] = rows.T @ dz
-                np.add.at(dx, token, dz @ m[name].T)
+            dhidden = back("down", e, middle(*before), share * dy[token])
+            for which, name in enumerate(firsts):
+                np.add.at(dx, token, back(name, e, rows, dhidden * slope(before, which)))
         return y.reshape(x.shape), d
 
     def backward(dy):

@@ -20,6 +20,24 @@ HEAD_FAULTS = [
     (dict(softcap=0), "softcap is 0"),
     (dict(axis_name="model"), "axis_name is 'model'"),
 ]
+PACKED = dict(gate=None, up=normal((5, 24, 80)), packed="halves")
+LAYOUT_FAULTS = [
+    (dict(transpose_up=True), r"up has shape \(5, 24, 40\).*x has.*transpose_up=False"),
+    (dict(transpose_down=True), r"down has shape \(5, 40, 24\).*up has.*transpose_down=False"),
+    (PACKED | dict(packed=None), r"down has shape.*up has shape \(5, 24, 80\).*packed='halves'"),
+    (dict(gate=None, packed="halves"), r"down has shape.*\(5, 20, 24\), or leave packed out"),
+    (PACKED | dict(up=normal((5, 24, 81))), r"up has shape \(5, 24, 81\).*packed.*even"),
+    (PACKED | dict(up_bias=normal((5, 40))), r"up_bias has shape \(5, 40\).*\(5, 80\)"),
+    (PACKED | dict(gate_bias=normal((5, 40))), "gate_bias is given, but packed is 'halves'"),
+    (dict(packed="halves"), "gate is given, but packed is 'halves'.*gate=None"),
+    (dict(packed=True), "packed is True.*'interleaved'"),
+    (dict(gate=None, gate_bias=normal((5, 40))), "gate_bias is given, but gate is None"),
+    (dict(down_bias=normal(24)), r"down_bias has shape \(24,\).*\(5, 24\)"),
+    (dict(gating=jnp.add, activation=jax.nn.relu), "Both activation and gating"),
+    (dict(gating=jnp.add, gate=None), "gating is given, but gate and packed are both None"),
+    (dict(gating="swiglu"), "gating is 'swiglu'. Pass a function"),
+    (dict(gating=lambda gate, up: (gate * up).sum(-1)), "gating turns.*elementwise"),
+]
 FAULTS = [
     *((name, *fault) for name in CALLS if name.startswith("linear") for fault in HEAD_FAULTS),
     ("linear_cross_entropy", dict(reduction="avg"), "reduction is 'avg'.*'mean'"),
@@ -39,6 +57,7 @@ FAULTS = [
     ("mixture_of_experts", dict(up=normal((5, 40, 24))), r"up.*and x.*\(experts, 24, hidden\)"),
     ("mixture_of_experts", dict(gate=normal((4, 24, 40))), r"gate.*and up.*\(5, 24, 40\)"),
     ("mixture_of_experts", dict(down=normal((5, 24, 40))), r"down.*and up.*\(5, 40, 24\)"),
+    *(("mixture_of_experts", *fault) for fault in LAYOUT_FAULTS),
     ("mixture_of_experts", dict(activation="silu"), "activation is 'silu'. Pass a function"),
     ("mixture_of_experts", dict(activation=jax.nn.glu), "activation turns.*elementwise"),
 ]
@@ -80,6 +99,12 @@ def test_an_index_past_32_bits_is_padding():
         ("float32", "HIGHEST"),
         (("default", jax.lax.Precision.HIGH), "HIGH"),
         (jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3, "HIGHEST"),
+        ("F32_F32_F32", "HIGHEST"),
+        ("TF32_TF32_F32", "DEFAULT"),
+        (jax.lax.DotAlgorithmPreset.BF16_BF16_F32, "DEFAULT"),
+        (jax.lax.DotAlgorithmPreset.F16_F16_F32, "DEFAULT"),
+        (jax.lax.DotAlgorithm("bfloat16", "bfloat16", "float32"), "DEFAULT"),
+        (jax.lax.DotAlgorithm("float32", "float32", "float32"), "HIGHEST"),
         (None, "HIGHEST"),  # As these tests set it.
     ],
 )

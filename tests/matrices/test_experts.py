@@ -60,6 +60,9 @@ def test_a_group_offset(offset, implementation):
         ("float32", "float32", "bfloat16"),
         ("int8", "int8", "int32"),
         ("int32", "float32", None),
+        ("bfloat16", "float16", None),
+        ("bfloat16", "float8_e4m3fn", None),
+        ("float8_e5m2", "float8_e4m3fn", "float32"),
     ],
 )
 def test_the_types_are_those_of_lax(lhs, rhs, preferred):
@@ -70,6 +73,53 @@ def test_the_types_are_those_of_lax(lhs, rhs, preferred):
         theirs = jax.lax.ragged_dot(*arrays, arguments["group_sizes"], None, preferred)
     assert ours.dtype == theirs.dtype
     assert_close(ours, theirs, slack=2)
+
+
+def test_out_sharding():
+    arguments = ragged(rows=64)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+        out = jax.jit(lambda a: ragged_dot(**a, out_sharding=jax.P("x", None)))(arguments)
+        assert jax.typeof(out).sharding.spec == jax.P("x", None)
+    assert_close(out, ragged_dot(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("factors", "result"),
+    [("float16", "float32"), ("float16", "bfloat16"), ("float8_e4m3fn", "float32")],
+)
+def test_a_scaled_cotangent_is_not_rounded_to_the_factors(factors, result, implementation):
+    small, expected = (2.0**-6, 1024) if factors == "float16" else (2.0**-9, 128)
+    how = dict(implementation=implementation if factors == "float16" else None)
+
+    def product(lhs, rhs):
+        return ragged_dot(lhs, rhs, np.int32([1]), None, result, **how)
+
+    _, pull_back = jax.vjp(product, *(jnp.full((1,) * rank, small, factors) for rank in (2, 3)))
+    assert [float(g.sum()) for g in pull_back(jnp.full((1, 1), 2.0**16, result))] == [expected] * 2
+
+
+@pytest.mark.parametrize("transpose_down", [False, True])
+def test_a_small_middle_under_loss_scaling(transpose_down, implementation):
+    def loss(down):
+        x, up = jnp.ones((1, 1), "float16"), jnp.full((1, 1, 1), 2.0**-14, "float16")
+        routing = jnp.full((1, 1), 2.0**-11), np.int32([[0]])
+        how = dict(activation=jax.nn.relu, transpose_down=transpose_down)
+        y = mixture_of_experts(x, *routing, None, up, down, **how, implementation=implementation)
+        return 2.0**15 * y.astype("float32").sum()
+
+    assert jax.grad(loss)(jnp.ones((1, 1, 1), "float16")).item() == 2.0**-10
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_padding_raises_no_false_alarm(jitted, implementation):
+    arguments = layer()
+
+    def loss(x):
+        return mixture_of_experts(**arguments | {"x": x}, implementation=implementation).sum()
+
+    with jax.debug_nans(True):
+        gradient = jax.grad(jax.jit(loss) if jitted else loss)(arguments["x"])
+    assert_close(gradient, jax.grad(loss)(arguments["x"]))
 
 
 def test_empty_groups_get_zeros(implementation):
@@ -247,3 +297,13 @@ def test_float32_follows_the_default_precision(name, kernel):
     with jax.default_matmul_precision("default"):
         fast = jax.tree.leaves(op(**arguments(), implementation=kernel))[0]
     assert 1e-5 < abs(fast - exact).max() / abs(exact).max() < 1e-2
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU has no TF32")
+def test_tf32_rounds_and_does_not_truncate(kernel):
+    """Truncating positive factors would make every entry 7e-4 too small."""
+    arguments = ragged((256,), 256, 256, 256)
+    arguments |= {name: abs(arguments[name]) for name in ("lhs", "rhs")}
+    exact = ragged_dot(**arguments, implementation=kernel)
+    fast = ragged_dot(**arguments, precision="default", implementation=kernel)
+    assert abs((fast / exact).mean() - 1) < 2e-5

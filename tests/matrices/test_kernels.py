@@ -69,7 +69,7 @@ def test_past_the_most_slots_xla_moves_the_rows():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_blocks_fit_each_card(capability, dtype):
     card, main = cards.Card("any", capability, 108), jax.ShapeDtypeStruct((1, 1), dtype)
-    call = Call("product", grouped.PRODUCT, {"precision": None}, {"lhs": main}, {}, card)
+    call = Call("product", grouped.GROUPED_PRODUCT, {"precision": None}, {"lhs": main}, {}, card)
     for rows, totals in ((rows, totals) for rows in (1, 20, 50, 4096) for totals in (1, 2)):
         cut = blocks.for_product(call, 64, rows, 4096, 4096, totals)
         step_bytes = (cut.rows + totals * cut.columns) * cut.depth * main.dtype.itemsize

@@ -22,11 +22,6 @@ class Blocks:
     stages: int = 1
 
     @property
-    def strip(self) -> int:
-        """The columns that a long epilogue takes at once, so that it fits the registers."""
-        return min(self.columns, 64)
-
-    @property
     def heights(self) -> tuple[int, ...]:
         """Of a group's tiles. Its last one is as often as not half empty."""
         return (self.rows // 2, self.rows) if self.rows == _MOST_ROWS else (self.rows,)

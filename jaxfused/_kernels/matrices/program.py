@@ -1,18 +1,18 @@
-"""The language that matrix kernels are written in: lanes, blocks of arrays, and products."""
+"""One program of a Triton kernel on matrices: lanes, and the blocks of arrays that they select."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Call, Declaration, Types
+from jaxfused._kernels.call import Arrays, Call, Types
 from jaxfused._kernels.matrices.blocks import Blocks
 from jaxfused._kernels.tiles.layout import divide
-from jaxfused._kernels.tiles.machine import Arithmetic, Kernel, Launch, Machine, Mask, both, loop
-from jaxfused._kernels.tiles.tiling import ceil_div
+from jaxfused._kernels.tiles.machine import Arithmetic, Kernel, Launch, Machine, Mask, both
+from jaxfused._kernels.types import Index
 
 Totals = tuple[jax.Array, ...]
 _BAND = 16  # Blocks of rows that take their columns together.
@@ -25,39 +25,45 @@ class Lanes(NamedTuple):
     exist: Mask = None
 
 
-def lanes(first: Any, count: int, end: Any = None) -> Lanes:
+def lanes(first: Index, count: int, end: Index | None = None) -> Lanes:
     """`count` positions from `first`, of which those exist that are before `end`.
 
     If that is a number, `first` must be a multiple of `count` and lie before it.
     """
     at = first + lax.iota(jnp.int32, count)
-    fits = end is None or (isinstance(end, int) and end % count == 0)
-    return Lanes(at, None if fits else at < end)
+    if end is None or (isinstance(end, int) and end % count == 0):
+        return Lanes(at)
+    return Lanes(at, at < end)
 
 
-def clamped(rows: Lanes, last: Any) -> Lanes:
+def clamped(rows: Lanes, last: Index) -> Lanes:
     """Rows to read for a result that is masked anyway. Repeating the last one spares a mask."""
     return rows if rows.exist is None else Lanes(jnp.minimum(rows.at, last))
+
+
+def _exist(rows: Lanes, columns: Lanes) -> Mask:
+    down = None if rows.exist is None else rows.exist[:, None]
+    across = None if columns.exist is None else columns.exist[None, :]
+    return both(down, across)
 
 
 class Program(Arithmetic):
     """One program of a launch. Its arrays are matrices, or stacks of them."""
 
-    # As a loaded value, it keeps LLVM from unrolling a short product, which spills registers.
-    unknown_zero: Any = 0
-
     def __init__(self, machine: Machine, call: Call, arrays: Types, blocks: Blocks) -> None:
         super().__init__(machine, call)
         self.arrays, self.blocks, self.number = arrays, blocks, machine.program()
 
-    def offset(self, number: Any) -> jax.Array:
-        """`number`, in a type that holds any offset."""
+    def offset(self, number: Index) -> jax.Array:
+        """Convert `number` to a dtype that holds every offset into the call's arrays."""
         return jnp.asarray(number, jnp.int64 if self.call.needs_64_bit_offsets else jnp.int32)
 
     def has(self, name: str) -> bool:
         return name in self.arrays
 
-    def place(self, rows: int, columns: int, number: Any = None) -> tuple[Any, Any]:
+    def place(
+        self, rows: int, columns: int, number: jax.Array | None = None
+    ) -> tuple[Index, Index]:
         """This program's block among `rows` by `columns` of them.
 
         Programs go down a band of rows before they go across, so that those which run together
@@ -71,71 +77,46 @@ class Program(Arithmetic):
         column, row = divide(within, height)
         return band * height + row, column
 
-    def read(self, name: str, at: Any, exist: Mask = None) -> jax.Array:
+    def read(self, name: str, at: Index, exist: Mask = None) -> jax.Array:
         """Elements of a vector."""
         return self.machine.load(name, self.offset(at), exist, 0)
 
-    def write(self, name: str, at: Any, exist: Mask, values: jax.Array) -> None:
+    def write(self, name: str, at: Index, exist: Mask, values: jax.Array) -> None:
         self.machine.store(name, self.offset(at), values, exist)
 
-    def _locate(self, name: str, rows: Lanes, columns: Lanes, matrix: Any) -> tuple[Any, Mask]:
+    def _locate(
+        self, name: str, rows: Lanes, columns: Lanes, matrix: Index
+    ) -> tuple[jax.Array, Mask]:
         height, width = self.arrays[name].shape[-2:]
         starts = (self.offset(matrix) * height + rows.at) * width
-        down = None if rows.exist is None else rows.exist[:, None]
-        across = None if columns.exist is None else columns.exist[None, :]
-        return starts[:, None] + columns.at[None, :], both(down, across)
+        return starts[:, None] + columns.at[None, :], _exist(rows, columns)
 
     def load(
-        self, name: str, rows: Lanes, columns: Lanes, matrix: Any = 0, transposed: bool = False
+        self, name: str, rows: Lanes, columns: Lanes, matrix: Index = 0, transposed: bool = False
     ) -> jax.Array:
         """A block of an array or of its transpose, with 0 where a row or column does not exist."""
         if transposed:
             return self.load(name, columns, rows, matrix).T
         return self.machine.load(name, *self._locate(name, rows, columns, matrix), 0)
 
-    def store(self, name: str, rows: Lanes, columns: Lanes, values: Any, matrix: Any = 0) -> None:
+    def load_transposed(self, name: str, rows: Lanes, columns: Lanes) -> jax.Array:
+        """As `load` of a transpose, for a left factor.
+
+        Transposing it after the load would keep Triton from pipelining it on all but Hopper.
+        """
+        starts = self.offset(columns.at) * self.arrays[name].shape[1]
+        return self.machine.load(name, starts[None, :] + rows.at[:, None], _exist(rows, columns), 0)
+
+    def store(
+        self, name: str, rows: Lanes, columns: Lanes, values: jax.Array, matrix: Index = 0
+    ) -> None:
         offsets, mask = self._locate(name, rows, columns, matrix)
         self.machine.store(name, offsets, values, mask)
-
-    def zeros(self, rows: Lanes) -> jax.Array:
-        return jnp.zeros((rows.at.size, self.blocks.columns), jnp.float32)
-
-    def over_strips(
-        self, total: jax.Array, block: Any, end: int, work: Callable[[Any, Lanes, jax.Array], None]
-    ) -> None:
-        """Give `work` each strip of a block of columns: its number, its columns and its values."""
-        parts, (height, width) = [total], total.shape
-        while width > self.blocks.strip:
-            width //= 2
-            halved = (part.reshape(height, 2, width).transpose(0, 2, 1) for part in parts)
-            parts = [half for pair in halved for half in jnp.unstack(pair, axis=2)]
-        for within, part in enumerate(parts):
-            number = block * len(parts) + within
-            own = functools.partial(work, number, lanes(number * width, width, end), part)
-            # The last block's last strips may lie wholly past the end.
-            if within * width > (end - 1) % total.shape[1]:
-                when(number * width < end, own)
-            else:
-                own()
 
     def added(self, totals: Sequence[jax.Array], left: jax.Array, *rights: jax.Array) -> Totals:
         exact = self.call.options["precision"] == lax.Precision.HIGHEST
         pairs = zip(rights, totals, strict=True)
         return tuple(self.machine.dot(left, right, total, exact) for right, total in pairs)
-
-    def products(
-        self, factors: Callable[[Lanes], Sequence[jax.Array]], length: int, *totals: jax.Array
-    ) -> Totals:
-        """Add to each total a product over `length` inner positions.
-
-        `factors` loads, at some of those positions, the one left factor and then the right ones.
-        """
-        depth = self.blocks.depth
-
-        def step(number: Any, totals: Totals) -> Totals:
-            return self.added(totals, *factors(lanes(number * depth, depth, length)))
-
-        return loop(ceil_div(length, depth) + self.unknown_zero, step, totals)
 
 
 def when(condition: jax.Array, work: Callable[[], None]) -> None:
@@ -145,6 +126,7 @@ def when(condition: jax.Array, work: Callable[[], None]) -> None:
 def start(
     launch: Launch,
     call: Call,
+    name: str,
     body: Callable[[Program], None],
     programs: int,
     blocks: Blocks,
@@ -155,7 +137,7 @@ def start(
     """Run `body` in each of the `programs`. Operands and results keep their shapes."""
     arrays = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in operands.items()}
     program = functools.partial(Program, call=call, arrays={**arrays, **results}, blocks=blocks)
-    name = f"jaxfused_{call.op}_{body.__name__.strip('_')}"
+    name = f"jaxfused_{call.op}_{name}"
     kernel = Kernel(
         name, lambda m: body(program(m)), programs, blocks.warps, results, blocks.stages, in_place
     )
@@ -167,11 +149,6 @@ def declines(call: Call) -> str | None:
     if not jnp.issubdtype(call.main.dtype, jnp.floating):
         return f"the rows are {call.main.dtype}; the kernels take float32, bfloat16 and float16"
     return None
-
-
-def multiplying(run: Callable[..., Arrays]) -> Declaration:
-    """Declare a kernel that multiplies matrices."""
-    return Declaration(run, declines)
 
 
 def shaped(call: Call, operands: Arrays) -> Arrays:

@@ -43,7 +43,9 @@ def row_kernel(
         )
 
     cluster_body = body if clusters_from else None
-    return Declaration(run, cluster_body=cluster_body, clusters_from=clusters_from, **limits)
+    return Declaration(
+        run, hopper=None, cluster_body=cluster_body, clusters_from=clusters_from, **limits
+    )
 
 
 def over_rows(

@@ -22,6 +22,8 @@ FAST_RECIPROCAL = "rcp.approx.ftz.f32"
 # This product is never fused into a later subtraction. If it were, a logit could differ from its
 # own rounded peak.
 ROUNDED_PRODUCT = "mul.rn.f32"
+# Tensor cores drop a float32's last bits, which would shrink every product of like signs.
+ROUNDED_TO_TF32 = "cvt.rna.tf32.f32"
 
 
 class Machine(Protocol):
@@ -50,7 +52,7 @@ class Machine(Protocol):
         """One of the instructions above, on float32 operands of one shape."""
 
     def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
-        """`total + a @ b` in float32. Unless it is `exact`, float32 factors are cut to TF32."""
+        """`total + a @ b` in float32. Unless it is `exact`, float32 factors are rounded to TF32."""
 
 
 class Arithmetic:
@@ -72,6 +74,12 @@ class Arithmetic:
 
     def logistic(self, x: jax.Array) -> jax.Array:
         return self.reciprocal(1 + self.exp(-x))
+
+    def expm1(self, x: jax.Array) -> jax.Array:
+        return jnp.expm1(x)
+
+    def log1p(self, x: jax.Array) -> jax.Array:
+        return jnp.log1p(x)
 
     def erfc(self, x: jax.Array) -> jax.Array:
         """erfc within 2e-7, by Abramowitz and Stegun's 7.1.26. Pallas has none of its own."""
@@ -106,6 +114,13 @@ def assembly(name: str, operands: int) -> tuple[str, str]:
 
 def masked(condition: jax.Array, mask: Mask) -> jax.Array:
     return condition if mask is None else condition & mask
+
+
+def for_tensor_cores(machine: Machine, factor: jax.Array, exact: bool) -> jax.Array:
+    """A factor of `Machine.dot`, rounded as XLA rounds its own."""
+    if exact or factor.dtype != jnp.float32:
+        return factor
+    return machine.instruction(ROUNDED_TO_TF32, factor)
 
 
 def both(first: Mask, second: Mask) -> Mask:

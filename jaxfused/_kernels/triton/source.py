@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.typing import ArrayLike
 
 from jaxfused._kernels.call import Types
-from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly
+from jaxfused._kernels.tiles.machine import Fill, Kernel, Mask, assembly, for_tensor_cores
 from jaxfused._kernels.types import DType
 
 # Triton code that jnp has no word for: a template for its operands, and its result's type if any.
@@ -98,6 +98,7 @@ class _TracedMachine:
         return _code(call, *operands, type_=(operands[0].shape, operands[0].dtype))
 
     def dot(self, a: jax.Array, b: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+        a, b = (for_tensor_cores(self, factor, exact) for factor in (a, b))
         call = f"tl.dot({{0}}, {{1}}, {{2}}, input_precision='{'ieee' if exact else 'tf32'}')"
         return _code(call, a, b, total, type_=(total.shape, total.dtype))
 

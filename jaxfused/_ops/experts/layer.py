@@ -1,34 +1,20 @@
-"""`mixture_of_experts`."""
+"""`mixture_of_experts`: its arguments. `passes.py` has its steps."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfused._dispatch.apply import apply
-from jaxfused._dispatch.matrix_op import MatrixOp
-from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.row import Row
-from jaxfused._ops import checks, self_check
-from jaxfused._ops.experts.activation import Activation, traced
-from jaxfused._ops.experts.groups import edges_of
-from jaxfused._ops.experts.hidden import Hidden, HiddenGradient
-from jaxfused._ops.experts.kernels.hidden import PRE_ACTIVATIONS
-from jaxfused._ops.experts.pairs import Collect, combine, dispatch
-from jaxfused._ops.experts.products import Outer, Product
-from jaxfused._ops.experts.ragged_dot import ragged_dot
-from jaxfused._ops.routing.dispatch_plan import Plan, dispatch_plan
+from jaxfused._kernels.types import DType
+from jaxfused._ops import checks
+from jaxfused._ops.experts.gating import traced
+from jaxfused._ops.experts.layout import PACKINGS, Layout, Packing
+from jaxfused._ops.experts.passes import Layer
+from jaxfused._ops.experts.unfused import unfused_layer
 from jaxfused._ops.rows import accumulator
-from jaxfused._ops.self_check import integers, normal
-
-_MATRICES = ("gate", "up", "down")
-# With this many experts for each pair, few pairs share one, and sorting them gains nothing.
-_EXPERTS_FOR_A_PAIR = 8
 
 
 def mixture_of_experts(
@@ -40,193 +26,164 @@ def mixture_of_experts(
     down: ArrayLike,
     *,
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+    gating: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    packed: Packing | None = None,
+    transpose_up: bool = False,
+    transpose_down: bool = False,
+    gate_bias: ArrayLike | None = None,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """The layer after a router. No token is dropped.
+    """The whole expert layer after a router. No token is dropped.
 
-    A token's result is the sum, over its experts `e`, of
+    A token's result is the sum, over its `k` experts `e`, of
     `weight * (activation(x @ gate[e]) * (x @ up[e])) @ down[e]`.
 
+    The kernels read the matrices as they are stored, so no layout costs a copy, and each gradient
+    has the layout of its argument. The backward pass keeps only the arguments and the
+    pre-activations, which are the results of the first products. Their `checkpoint_name` is
+    `"jaxfused_pre_activations"`, so that a remat policy can save or offload them.
+
+    The kernels run an `activation` or a `gating` that is made of arithmetic, comparisons, `exp`,
+    `log`, `tanh`, `erf` and roots, as those of `jax.nn` are. Any other, and any that holds an array
+    or a traced value, runs between `dispatch`, `ragged_dot` and `combine`, which `explain` then
+    lists. That is slower, it copies a transposed matrix, and under a mesh it gathers the tokens.
+
     Args:
-        x: `(..., features)` tokens. Matrices that are wider are multiplied in this dtype.
-        weights: `(..., k)`, as `top_k_routing` gives them.
+        x: `(..., features)` tokens. Matrices of a wider dtype, such as float32 master weights, are
+            multiplied in this dtype and get gradients in their own.
+        weights: `(..., k)` routing weights, as `top_k_routing` gives them.
         indices: `(..., k)` experts. An index out of range is padding, and adds nothing.
-        gate: `(experts, features, hidden)`. With None, the middle is `activation(x @ up[e])`.
-        up: `(experts, features, hidden)`.
+        gate: `(experts, features, hidden)`, or None. Without a gate here or in `packed`, the
+            middle is `activation(x @ up[e])`.
+        up: `(experts, features, hidden)`, or `(experts, features, 2 * hidden)` if it is `packed`.
         down: `(experts, hidden, features)`.
-        activation: Any elementwise function.
+        activation: An elementwise function.
+        gating: An elementwise function of the gate's and up's pre-activations. It replaces
+            `activation(gate) * up`.
+        packed: How `up` and `up_bias` hold the gate too, in which case `gate` and `gate_bias` are
+            None. With `"halves"` the gate's columns are the first half, and with `"interleaved"`
+            they are the even ones.
+        transpose_up: Whether `gate` and `up` are stored as `(experts, hidden, features)`, as
+            PyTorch stores them.
+        transpose_down: Whether `down` is stored as `(experts, features, hidden)`.
+        gate_bias: `(experts, hidden)`, added before the activation.
+        up_bias: `(experts, hidden)`, or `(experts, 2 * hidden)` if it is `packed`.
+        down_bias: `(experts, features)`, added to an expert's result before its routing weight.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        An array of the shape and dtype of `x`. It is float32 if bfloat16 meets float16.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> x = jnp.ones((2, 8))
+        >>> weights, indices = jaxfused.top_k_routing(jnp.eye(2, 4), k=2)
+        >>> gate_up, down = jnp.full((4, 8, 32), 1 / 8), jnp.full((4, 16, 8), 1 / 16)
+        >>> y = jaxfused.mixture_of_experts(
+        ...     x, weights, indices, None, gate_up, down, packed="halves"
+        ... )
+        >>> print(y.shape, f"{y[0, 0]:.3f}")
+        (2, 8) 0.731
     """
     x, indices = checks.floats("x", x), checks.indices("indices", indices)
     weights = checks.parameter("weights", weights, x)
-    given = {"up": up, "down": down} if gate is None else {"gate": gate, "up": up, "down": down}
-    matrices = {name: checks.parameter(name, matrix, x) for name, matrix in given.items()}
-    _check_shapes(x, weights, indices, **matrices)
-    if not callable(activation):
-        raise TypeError(f"activation is {activation!r}. Pass a function, such as jax.nn.silu.")
-    dtype = checks.factor_dtype(x, *matrices.values())
+    _check_routing(x, weights, indices)
+
+    optional = {"gate": gate, "gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+    given = {"up": up, "down": down} | {n: a for n, a in optional.items() if a is not None}
+    parameters = {name: checks.parameter(name, array, x) for name, array in given.items()}
+    layout = _layout(parameters, packed, transpose_up, transpose_down)
+    layout.check(x, parameters)
+
+    dtype = checks.factor_dtype(x, *(parameters[name] for name in (*layout.stored, "down")))
     wide = accumulator(dtype)
-    if fused := traced(activation, matrices["up"].shape[2], wide):
-        op = Layer(x.ndim - 1, checks.precision(), fused, dtype)
-        return apply(op, implementation, x=x, weights=weights, indices=indices, **matrices)["y"]
-
-    def multiply(rows: jax.Array, name: str, result: Any) -> jax.Array:
-        factors = rows.astype(dtype), matrices[name].astype(dtype)
-        return ragged_dot(*factors, plan.group_sizes, None, result, implementation=implementation)
-
-    plan = dispatch_plan(indices, matrices["up"].shape[0], implementation=implementation)
-    rows = dispatch(x, plan, implementation=implementation)
-    raised = multiply(rows, "up", wide)
-    hidden = (
-        activation(raised) if gate is None else activation(multiply(rows, "gate", wide)) * raised
-    )
-    return combine(multiply(hidden, "down", dtype), weights, plan, implementation=implementation)
+    middle = _middle(layout, activation, gating, wide)
+    fused = traced(middle, len(layout.projections), layout.hidden(parameters["up"]), wide)
+    if fused is None:
+        return unfused_layer(x, weights, indices, parameters, layout, middle, dtype, implementation)
+    op = Layer(x.ndim - 1, checks.precision(), fused, layout, dtype)
+    return apply(op, implementation, x=x, weights=weights, indices=indices, **parameters)["y"]
 
 
-def _check_shapes(x: jax.Array, weights: jax.Array, indices: jax.Array, **matrices: Any) -> None:
-    def require(name: str, array: jax.Array, fits: bool, shape: Any, other: str, of: Any) -> None:
-        if not fits:
-            raise ValueError(
-                f"{name} has shape {array.shape}, and {other} has shape {of.shape}. "
-                f"Give {name} the shape {shape}."
-            )
-
+def _check_routing(x: jax.Array, weights: jax.Array, indices: jax.Array) -> None:
     checks.has_axes("x", x, 1, "a last axis of features")
-    (*tokens, features), up = x.shape, matrices["up"]
-    fits = indices.ndim == x.ndim and list(indices.shape[:-1]) == tokens
-    require("indices", indices, fits, f"({', '.join(map(str, [*tokens, 'k']))})", "x", x)
-    require("weights", weights, weights.shape == indices.shape, indices.shape, "indices", indices)
-    fits = up.ndim == 3 and up.shape[1] == features and up.shape[0] != 0
-    require("up", up, fits, f"(experts, {features}, hidden), with at least one expert", "x", x)
-    for name, shape in ("gate", up.shape), ("down", (up.shape[0], up.shape[2], features)):
-        if name in matrices:
-            require(name, matrices[name], matrices[name].shape == shape, shape, "up", up)
+    if indices.ndim != x.ndim or indices.shape[:-1] != x.shape[:-1]:
+        shape = ", ".join(map(str, [*x.shape[:-1], "k"]))
+        raise ValueError(
+            f"indices has shape {indices.shape}, and x has shape {x.shape}. Give indices the "
+            f"shape ({shape})."
+        )
+    if weights.shape != indices.shape:
+        raise ValueError(
+            f"weights has shape {weights.shape}, and indices has shape {indices.shape}. Give "
+            f"weights the shape {indices.shape}."
+        )
     checks.countable("indices", indices.size, "entries")
 
 
-@dataclass(frozen=True)
-class _Experts(MatrixOp):
-    precision: lax.Precision
-    activation: Activation
-    dtype: Any
-
-    layout: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("x", "y"), "... features"),
-        **dict.fromkeys(("weights", "indices"), "... slots"),
-        **dict.fromkeys(("gate", "up"), "experts features hidden"),
-        **dict.fromkeys(PRE_ACTIVATIONS.values(), "... slots hidden"),
-        "down": "experts hidden features",
-    }
-    whole = ("experts", "features", "slots")
-
-    def _sorted(self, apply: Apply, indices: jax.Array, experts: Any) -> tuple[Arrays, Arrays]:
-        """What the products need to know of this device's pairs, and what `Collect` does."""
-        plan = apply(Plan(Row(), experts, self.name), indices=indices.reshape(indices.size))
-        edges = edges_of(plan["group_sizes"], indices.size)
-        places = {"places": plan["inverse_order"].reshape(indices.shape), "count": edges[-1:]}
-        return {"order": plan["order"], "edges": edges}, places
-
-    def _factors(self, operands: Arrays, *names: str) -> Arrays:
-        return {name: operands[name].astype(self.dtype) for name in names if name in operands}
+def _layout(
+    parameters: Arrays, packed: Packing | None, transpose_up: bool, transpose_down: bool
+) -> Layout:
+    if packed is not None and not (isinstance(packed, str) and packed in PACKINGS):
+        raise ValueError(f"packed is {packed!r}. Use one of {PACKINGS}, or None.")
+    for name, holder in ("gate", "up"), ("gate_bias", "up_bias"):
+        if packed and name in parameters:
+            raise ValueError(
+                f"{name} is given, but packed is {packed!r}, which says that {holder} holds it. "
+                f"Pass {name}=None, or leave packed out."
+            )
+    if "gate_bias" in parameters and "gate" not in parameters:
+        raise ValueError("gate_bias is given, but gate is None. Pass a gate, or use up_bias.")
+    return Layout(
+        has_gate=packed is not None or "gate" in parameters,
+        packed=packed,
+        transpose_up=checks.flag("transpose_up", transpose_up),
+        transpose_down=checks.flag("transpose_down", transpose_down),
+    )
 
 
-def _unsorted(indices: jax.Array, experts: int) -> tuple[Arrays, Arrays]:
-    """As `_sorted`, with each pair a group of its own."""
-    edges = jnp.arange(indices.size + 1, dtype=jnp.int32)
-    is_real = (indices >= 0) & (indices < experts)
-    places = jnp.where(is_real, edges[:-1].reshape(indices.shape), -1)
-    groups = {"order": edges[:-1], "edges": edges, "matrices": indices.ravel()}
-    return groups, {"places": places, "count": edges[-1:]}
-
-
-@dataclass(frozen=True)
-class _Forward(_Experts):
-    """If it `saves`, the pre-activations are results too, with derivatives from the reference."""
-
-    name = "mixture_of_experts"
-    is_per_token = True
-    saves = True
-
-    def steps(self, apply: Apply, weights: jax.Array, indices: jax.Array, **rest: Any) -> Arrays:
-        (experts, _, width), pairs = rest["up"].shape, indices.size
-        are_few = isinstance(pairs * experts, int) and 0 < pairs * _EXPERTS_FOR_A_PAIR <= experts
-        if are_few and not self.saves:
-            groups, places = _unsorted(indices, experts)
-        else:
-            groups, places = self._sorted(apply, indices, experts)
-        middle = Hidden(self.name, self.precision, self.activation, indices.shape[1], self.saves)
-        found = apply(middle, **self._factors(rest, "x", "gate", "up"), **groups)
-        del groups["order"]
-        down = Product(self.name, self.precision, self.dtype)
-        rows = apply(down, lhs=found.pop("hidden"), rhs=rest["down"].astype(self.dtype), **groups)
-        saved = {name: array.reshape(*indices.shape, width) for name, array in found.items()}
-        return saved | apply(Collect(self.name), rows=rows["out"], **places, weights=weights)
-
-
-@dataclass(frozen=True)
-class Layer(_Forward, Differentiable):
-    saves = False
-
-    def saving(self, wanted: Wanted) -> _Forward:
-        return _Forward(**vars(self))
-
-    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
-        return "x", "weights", "indices", *_MATRICES, *PRE_ACTIVATIONS.values()
-
-    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
-        return apply(_Backward(**vars(self), wanted=tuple(wanted)), **kept)
-
-
-@dataclass(frozen=True)
-class _Backward(_Experts):
-    wanted: tuple[str, ...]
-
-    name = "mixture_of_experts_backward"
-
-    def steps(self, apply: Apply, indices: jax.Array, **operands: jax.Array) -> Arrays:
-        (experts, _, width), pairs, k = operands["up"].shape, indices.size, indices.shape[1]
-        groups, places = self._sorted(apply, indices, experts)
-        factors = self._factors(operands, "x", "dy", *_MATRICES)
-        firsts = {name: saved for name, saved in PRE_ACTIVATIONS.items() if name in operands}
-        middle = apply(
-            HiddenGradient(self.name, self.precision, self.activation, k),
-            dy=factors["dy"],
-            down=factors["down"],
-            **{saved: operands[saved].reshape(pairs, width) for saved in firsts.values()},
-            weights=operands["weights"].reshape(pairs),
-            **groups,
+def _middle(
+    layout: Layout,
+    activation: Callable[[jax.Array], jax.Array],
+    gating: Callable[[jax.Array, jax.Array], jax.Array] | None,
+    dtype: DType,
+) -> Callable[..., jax.Array]:
+    """The function from an expert's pre-activations to its middle."""
+    if not callable(activation):
+        raise TypeError(f"activation is {activation!r}. Pass a function, such as jax.nn.silu.")
+    activate = _elementwise("activation", activation, dtype)
+    if gating is None:
+        return (lambda gate, up: activate(gate) * up) if layout.has_gate else activate
+    if not callable(gating):
+        raise TypeError(f"gating is {gating!r}. Pass a function of (gate, up), or None.")
+    if activation is not jax.nn.silu:
+        raise ValueError(
+            "Both activation and gating are given, but gating replaces activation(gate) * up. "
+            "Call the activation inside gating, and leave activation out."
         )
-        tokens = groups["order"] // jax.core.max_dim(k, 1)
-
-        def gradient(name: str) -> jax.Array:
-            dtype = operands[name].dtype
-            if name == "weights":
-                is_real = (indices >= 0) & (indices < experts)
-                dweights = middle["dweights"].reshape(indices.shape)
-                return jnp.where(is_real, dweights, 0).astype(dtype)
-            if name == "x":
-                terms: Arrays = {}
-                for number, (matrix, saved) in zip(("", "2"), firsts.items(), strict=False):
-                    terms |= {f"lhs{number}": middle[f"d{saved}"], f"rhs{number}": factors[matrix]}
-                product = Product(self.name, self.precision, self.dtype, transposed=True)
-                rows = apply(product, **terms, edges=groups["edges"])["out"]
-                return apply(Collect(self.name), rows=rows, **places)["y"]
-            lhs, rhs = ("dy", "weighted") if name == "down" else ("x", f"d{firsts[name]}")
-            outer = Outer(self.name, self.precision, dtype, transposed=name == "down")
-            arrays = {"lhs": factors[lhs], "rhs": middle[rhs], "edges": groups["edges"]}
-            return apply(outer, **arrays, tokens=tokens)["out"]
-
-        return {f"d{name}": gradient(name) for name in self.wanted}
+    if not layout.has_gate:
+        raise ValueError(
+            "gating is given, but gate and packed are both None, so there is no gate. Pass a "
+            "gate, say with packed how up holds one, or use activation."
+        )
+    return _elementwise("gating", gating, dtype)
 
 
-def _plain(x: Any, weights: Any, indices: Any, gate: Any, up: Any, down: Any) -> jax.Array:
-    shares = (jax.nn.one_hot(indices, len(up)) * weights[..., None]).sum(1)
-    return jnp.einsum("te,etf->tf", shares, (jax.nn.silu(x @ gate) * (x @ up)) @ down)
+def _elementwise(
+    name: str, function: Callable[..., jax.Array], dtype: DType
+) -> Callable[..., jax.Array]:
+    """`function`, with a check that it keeps its arguments' shape, and its result in `dtype`."""
 
+    def checked(*arguments: jax.Array) -> jax.Array:
+        result, shape = function(*arguments), arguments[0].shape
+        if (found := getattr(result, "shape", None)) != shape:
+            raise ValueError(
+                f"{name} turns an array of shape {shape} into one of shape {found}. Pass an "
+                "elementwise function. If up holds the gate too, say so with packed."
+            )
+        return jnp.astype(result, dtype)
 
-def _inputs(n: int) -> list[Any]:
-    matrices = (normal(8, 128, 128, seed=seed) / 11 for seed in (1, 2, 3))
-    return [normal(256 * n, 128), normal(256 * n, 2), integers(256 * n, 2, below=8), *matrices]
-
-
-self_check.add(mixture_of_experts, _plain, _inputs)
+    return checked

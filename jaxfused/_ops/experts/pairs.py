@@ -3,27 +3,26 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.matrix_op import MatrixOp, Step
 from jaxfused._dispatch.op import Apply, Differentiable, Wanted
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.row import widen
-from jaxfused._ops import checks, self_check
-from jaxfused._ops.experts.kernels import pairs as kernels
+from jaxfused._ops import checks
+from jaxfused._ops.experts.steps import Collect, Spread
 from jaxfused._ops.routing.dispatch_plan import DispatchPlan
-from jaxfused._ops.rows import take_rows
-from jaxfused._ops.self_check import integers, normal
 
 
 def dispatch(x: ArrayLike, plan: DispatchPlan, *, implementation: str | None = None) -> jax.Array:
     """A copy of each token for each of its `k` experts, in the plan's order. Padding is 0.
+
+    `dispatch`, `ragged_dot` and `combine` are the parts of an expert layer of your own. Do not edit
+    the plan. To drop a pair, give it an index out of range before `dispatch_plan`.
 
     Args:
         x: `(..., features)` tokens.
@@ -32,6 +31,13 @@ def dispatch(x: ArrayLike, plan: DispatchPlan, *, implementation: str | None = N
 
     Returns:
         `(tokens * k, features)` rows.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> plan = jaxfused.dispatch_plan(jnp.array([[1, 2], [0, 2]]), 4)
+        >>> print(jaxfused.dispatch(jnp.array([[10.0], [20.0]]), plan).ravel())
+        [20. 10. 10. 20.]
     """
     x, (sizes, places) = checks.array("x", x), _checked(plan)
     checks.has_axes("x", x, 1, "a last axis of features")
@@ -59,6 +65,14 @@ def combine(
 
     Returns:
         `(..., features)` tokens, in the dtype of `rows`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> plan = jaxfused.dispatch_plan(jnp.array([[1, 2], [0, 2]]), 4)
+        >>> rows = jnp.array([[20.0], [10.0], [30.0], [40.0]])
+        >>> print(jaxfused.combine(rows, jnp.full((2, 2), 0.5), plan).ravel())
+        [20. 30.]
     """
     rows, (sizes, places) = checks.floats("rows", rows), _checked(plan)
     weights = checks.parameter("weights", weights, rows)
@@ -77,7 +91,7 @@ def combine(
     return apply(Combine(weights.ndim - 1, "combine"), implementation, rows=rows, **operands)["y"]
 
 
-def _checked(plan: Any) -> tuple[jax.Array, jax.Array]:
+def _checked(plan: object) -> tuple[jax.Array, jax.Array]:
     if not isinstance(plan, DispatchPlan):
         raise TypeError(f"plan is a {type(plan).__name__}. Pass the result of dispatch_plan.")
     sizes = checks.indices("plan.group_sizes", plan.group_sizes)
@@ -88,53 +102,6 @@ def _checked(plan: Any) -> tuple[jax.Array, jax.Array]:
             f"{places.shape}. Pass one plan, and map over several with jax.vmap."
         )
     return sizes, places
-
-
-def _real(places: jax.Array, count: jax.Array) -> jax.Array:
-    """`places`, with -1 for padding."""
-    return jnp.where((places >= 0) & (places < count), places, -1)
-
-
-@dataclass(frozen=True)
-class Collect(Step):
-    kernels = kernels.COLLECT
-
-    def reference(
-        self, rows: jax.Array, places: jax.Array, count: jax.Array, weights: Any = None
-    ) -> Arrays:
-        places = _real(places, count)
-        terms = widen(take_rows(rows, places))
-        if weights is not None:
-            terms *= jnp.where(places < 0, 0, weights)[..., None].astype(terms.dtype)
-        return {"y": terms.sum(1).astype(rows.dtype)}
-
-
-@dataclass(frozen=True)
-class Spread(Step):
-    """Given `rows`, it also takes the `dots` of each token with its own."""
-
-    kernels = kernels.SPREAD
-
-    def reference(
-        self,
-        x: jax.Array,
-        places: jax.Array,
-        count: jax.Array,
-        weights: Any = None,
-        rows: Any = None,
-    ) -> Arrays:
-        places, size = _real(places, count), places.size
-        unset = jnp.full(size, -1, jnp.int32).at[places.reshape(size)]
-        pairs = unset.set(
-            jnp.arange(size, dtype=jnp.int32), mode="drop", wrap_negative_indices=False
-        )
-        out = take_rows(x, pairs // jax.core.max_dim(places.shape[1], 1))
-        if weights is not None:
-            out = (widen(out) * take_rows(weights.reshape(size, 1), pairs)).astype(x.dtype)
-        if rows is None:
-            return {"out": out}
-        own = jnp.where(places[..., None] < 0, 0, widen(x)[:, None])
-        return {"out": out, "dots": (own * widen(take_rows(rows, places))).sum(-1)}
 
 
 @dataclass(frozen=True)
@@ -152,12 +119,16 @@ class _Pairs(MatrixOp):
     def whole(self) -> Sequence[str]:
         return "rows", "slots", "sizes"
 
-    def _run(self, apply: Apply, step: Any, sizes: jax.Array, **operands: jax.Array) -> Arrays:
+    def _run(
+        self, apply: Apply, step: type[Step], sizes: jax.Array, **operands: jax.Array
+    ) -> Arrays:
         return apply(step(self.name), **operands, count=sizes.sum(keepdims=True, dtype=jnp.int32))
 
 
 @dataclass(frozen=True)
 class _Spreading(_Pairs):
+    """From tokens to rows: `dispatch`, and the backward pass of `combine`."""
+
     @property
     def whole(self) -> Sequence[str]:
         """The plan's order mixes all the devices' tokens."""
@@ -185,27 +156,12 @@ class Combine(_Pairs, Differentiable):
         return self._run(apply, Collect, **operands)
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:
-        return "places", "sizes", "weights", *["rows"] * ("weights" in wanted)
+        kept = "places", "sizes", "weights"
+        return (*kept, "rows") if "weights" in wanted else kept
 
     def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
         found = apply(_Spreading(self.token_rank, "combine_backward"), x=kept.pop("dy"), **kept)
-        return {"drows": found["out"]} | ({"dweights": found["dots"]} if "dots" in found else {})
-
-
-def _plan(n: int) -> DispatchPlan:
-    indices = integers(1024 * n, below=16)
-    order = indices.argsort(kind="stable")
-    parts: Any = np.bincount(indices, minlength=16), order, order.argsort()
-    return DispatchPlan(*(part.astype(np.int32) for part in parts))
-
-
-def _plain_combine(rows: jax.Array, weights: jax.Array, plan: DispatchPlan) -> jax.Array:
-    return (rows[plan.inverse_order.reshape(weights.shape)] * weights[..., None]).sum(1)
-
-
-self_check.add(
-    dispatch, lambda x, plan: x[plan.order // 4], lambda n: [normal(256 * n, 1024), _plan(n)]
-)
-self_check.add(
-    combine, _plain_combine, lambda n: [normal(1024 * n, 1024), normal(256 * n, 4), _plan(n)]
-)
+        gradients = {"drows": found["out"]}
+        if "dots" in found:
+            gradients["dweights"] = found["dots"]
+        return gradients

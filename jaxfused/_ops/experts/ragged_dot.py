@@ -1,9 +1,7 @@
 """`ragged_dot`."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +14,10 @@ from jaxfused._dispatch.matrix_op import MatrixOp
 from jaxfused._dispatch.op import Apply, Differentiable, Specs, Wanted
 from jaxfused._dispatch.reference import standard_promotion
 from jaxfused._kernels.call import Arrays
-from jaxfused._ops import checks, self_check
-from jaxfused._ops.experts.groups import edges_of
-from jaxfused._ops.experts.products import Outer, Product
-from jaxfused._ops.self_check import normal
+from jaxfused._kernels.matrices.groups import edges_of
+from jaxfused._kernels.types import DType, Mesh, Size
+from jaxfused._ops import checks
+from jaxfused._ops.experts.steps import GroupedOuter, GroupedProduct
 
 
 def ragged_dot(
@@ -29,10 +27,14 @@ def ragged_dot(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     group_offset: ArrayLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
     *,
     implementation: str | None = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot`: consecutive groups of rows, each times a matrix of its own.
+
+    It takes the same arguments and gives the same dtypes. As in JAX, mixed dtypes are promoted, so
+    cast float32 matrices to bfloat16 yourself if you want them multiplied in bfloat16.
 
     Args:
         lhs: `(rows, inner)`, sorted by group.
@@ -40,10 +42,22 @@ def ragged_dot(
         group_sizes: `(groups,)` integers. Rows past the last group give 0. A negative size counts
             as 0, and the groups stop at the last row.
         precision: As for `jax.lax.dot`.
-        preferred_element_type: The result's dtype. None is that of `lhs @ rhs`.
+        preferred_element_type: The result's dtype. None is the wider of the factors' dtypes.
         group_offset: The group of `rhs[0]`, where `rhs` holds only some of `group_sizes`' groups.
             The other groups' rows give 0.
+        out_sharding: The result's sharding under an Explicit mesh. With None, its rows are split
+            as those of `lhs` are, and its columns as those of `rhs`.
         implementation: The back end. None picks the fastest that can run the call.
+
+    Returns:
+        `(rows, outer)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxfused
+        >>> matrices = jnp.array([[[2.0]], [[3.0]]])
+        >>> print(jaxfused.ragged_dot(jnp.ones((4, 1)), matrices, jnp.array([1, 2])).ravel())
+        [2. 3. 3. 0.]
     """
     lhs, rhs = checks.array("lhs", lhs), checks.array("rhs", rhs)
     sizes = checks.indices("group_sizes", group_sizes)
@@ -61,20 +75,35 @@ def ragged_dot(
     offset = checks.indices("group_offset", 0 if group_offset is None else group_offset)
     if offset.size != 1:
         raise ValueError(f"group_offset has shape {offset.shape}. Pass one integer.")
-    with standard_promotion():
-        factors = jnp.result_type(lhs, rhs)
-    dtype = factors if preferred_element_type is None else preferred_element_type
-    op = RaggedDot(1, checks.precision(precision), factors, jax.dtypes.canonicalize_dtype(dtype))
+    if preferred_element_type is None:
+        corners = (jax.ShapeDtypeStruct((1, 1), factor.dtype) for factor in (lhs, rhs))
+        preferred_element_type = jax.eval_shape(lax.dot, *corners).dtype
+    dtype = jax.dtypes.canonicalize_dtype(preferred_element_type)
+    op = RaggedDot(1, checks.precision(precision), _common_dtype(lhs, rhs), dtype)
     operands = {"lhs": lhs, "rhs": rhs, "sizes": sizes}
-    operands |= {} if group_offset is None else {"offset": offset.reshape(())}
-    return apply(op, implementation, **operands)["out"]
+    if group_offset is not None:
+        operands["offset"] = offset.reshape(())
+    out = apply(op, implementation, **operands)["out"]
+    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
+
+
+def _common_dtype(*factors: jax.Array | DType) -> DType:
+    """A dtype that holds all the factors. JAX promotes no float8, which bfloat16 holds exactly."""
+
+    def promotable(factor: jax.Array | DType) -> DTypeLike | jax.Array:
+        dtype = jnp.result_type(factor)
+        is_float8 = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
+        return jnp.bfloat16 if is_float8 else factor
+
+    with standard_promotion():
+        return jnp.result_type(*map(promotable, factors))
 
 
 @dataclass(frozen=True)
 class _Ragged(MatrixOp):
     precision: lax.Precision
-    factors_dtype: Any
-    dtype: Any
+    factors_dtype: DType
+    dtype: DType
 
     whole = ("groups", "sizes")
 
@@ -82,7 +111,7 @@ class _Ragged(MatrixOp):
     def layout(self) -> Mapping[str, str]:
         return {"lhs": "... inner", "sizes": "sizes", "offset": "", "first_row": ""}
 
-    def on_device(self, apply: Apply, specs: Specs, mesh: Any, operands: Arrays) -> Arrays:
+    def on_device(self, apply: Apply, specs: Specs, mesh: Mesh, operands: Arrays) -> Arrays:
         if axes := self.splitting(specs, mesh, *self.token_axes):
             lhs = operands["lhs"]
             first = jnp.int32(lax.axis_index(axes) * lhs.shape[-2]).reshape((1,) * (lhs.ndim - 2))
@@ -90,9 +119,14 @@ class _Ragged(MatrixOp):
         return super().on_device(apply, specs, mesh, operands)
 
     def _edges(
-        self, rows: Any, groups: Any, sizes: jax.Array, offset: Any = None, first_row: Any = None
+        self,
+        rows: Size,
+        groups: Size,
+        sizes: jax.Array,
+        offset: jax.Array | None = None,
+        first_row: jax.Array | None = None,
     ) -> jax.Array:
-        """Among this device's rows."""
+        """The groups' edges among this device's `rows`, which start at `first_row` of all."""
         edges = edges_of(sizes, rows if first_row is None else np.iinfo(np.int32).max)
         if offset is not None:
             offset = offset.clip(-groups, sizes.shape[0])
@@ -102,13 +136,15 @@ class _Ragged(MatrixOp):
 
 @dataclass(frozen=True)
 class RaggedDot(_Ragged, Differentiable):
-    transposed: bool = False  # As in the backward pass.
+    transposed: bool = (
+        False  # Whether the matrices are read transposed, as for the gradient of lhs.
+    )
 
     differentiable = ("out",)
 
     @property
     def name(self) -> str:
-        return "ragged_dot" + "_backward" * self.transposed
+        return "ragged_dot_backward" if self.transposed else "ragged_dot"
 
     @property
     def layout(self) -> Mapping[str, str]:
@@ -120,7 +156,7 @@ class RaggedDot(_Ragged, Differentiable):
         # The rows before and after the groups are two more, which have no matrix.
         edges = jnp.pad(self._edges(rows, groups, **sizes), 1).at[-1].set(rows)
         return apply(
-            Product(self.name, self.precision, self.dtype, self.transposed, clears=True),
+            GroupedProduct(self.name, self.precision, self.dtype, self.transposed),
             lhs=lhs.astype(self.factors_dtype),
             rhs=rhs.astype(self.factors_dtype),
             edges=edges,
@@ -133,22 +169,27 @@ class RaggedDot(_Ragged, Differentiable):
 
     def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
         sizes = {name: kept[name] for name in ("sizes", "offset") if name in kept}
-        gradients = {}
+        gradients, factors_dtype = {}, self.factors_dtype
+        if factors_dtype == jnp.float16:  # A wider cotangent may be far outside float16's range.
+            factors_dtype = _common_dtype(factors_dtype, kept["dout"])
         if "lhs" in wanted:
-            dtype = wanted["lhs"].dtype
-            op = dataclasses.replace(self, dtype=dtype, transposed=not self.transposed)
+            op = RaggedDot(
+                1, self.precision, factors_dtype, wanted["lhs"].dtype, not self.transposed
+            )
             gradients["dlhs"] = apply(op, lhs=kept["dout"], rhs=kept["rhs"], **sizes)["out"]
         if "rhs" in wanted:
             type_, factors = wanted["rhs"], (kept["lhs"], kept["dout"])
             lhs, rhs = factors[::-1] if self.transposed else factors
-            outer = RaggedOuter(1, self.precision, self.factors_dtype, type_.dtype, type_.shape[-3])
+            outer = RaggedOuter(1, self.precision, factors_dtype, type_.dtype, type_.shape[-3])
             gradients["drhs"] = apply(outer, lhs=lhs, dout=rhs, **sizes)["drhs"]
         return gradients
 
 
 @dataclass(frozen=True)
 class RaggedOuter(_Ragged):
-    groups: Any
+    """The gradient of `rhs`."""
+
+    groups: Size
 
     name = "ragged_dot_backward"
 
@@ -158,17 +199,9 @@ class RaggedOuter(_Ragged):
 
     def steps(self, apply: Apply, lhs: jax.Array, dout: jax.Array, **sizes: jax.Array) -> Arrays:
         found = apply(
-            Outer(self.name, self.precision, self.dtype),
-            lhs=lhs.astype(self.factors_dtype),
-            rhs=dout.astype(self.factors_dtype),
+            GroupedOuter(self.name, self.precision, self.dtype),
+            left=lhs.astype(self.factors_dtype),
+            right=dout.astype(self.factors_dtype),
             edges=self._edges(lhs.shape[0], self.groups, **sizes),
         )
         return {"drhs": found["out"]}
-
-
-def _inputs(n: int) -> list[Any]:
-    sizes = np.array([3, 0, 1, 4, 2, 1, 5, 0], np.int32) * 31 * n
-    return [normal(512 * n, 128), normal(8, 128, 256, seed=1), sizes]
-
-
-self_check.add(ragged_dot, lax.ragged_dot, _inputs)

@@ -1,6 +1,6 @@
-"""The two steps that make a chunk's logits and keep only what follows from them.
+"""The steps that make a chunk's logits and keep only what follows from them.
 
-Each has its jnp reference here, and its kernels in `kernels/logits.py`.
+Each has its jnp reference here, and its kernels in `kernels/`.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,13 @@ from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.types import DType, Size
 from jaxfused._ops.loss_head.kernels import logits as kernels
-from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW, mass_scale
+from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
+from jaxfused._ops.loss_head.kernels.rescale import FACTOR_COLUMNS, RESCALE
 from jaxfused._ops.rows import positions, product, soft_capped
 
 
 class Statistics(NamedTuple):
-    """The results of `StatisticsStep`. Those that it was not asked for are None.
+    """What a chunk's logits are reduced to. Those that were not asked for are None.
 
     A class's gap is its logit less the token's peak, divided by the temperature. Its mass is
     `exp(gap)`. Sums cover the classes of all devices.
@@ -95,7 +96,11 @@ class _LogitsStep(WithRow, Step):
 
 @dataclass(frozen=True)
 class StatisticsStep(_LogitsStep):
-    """Reduces each token's logits to its `Statistics`."""
+    """Reduces each token's logits to its `Statistics`.
+
+    The masses are still to be multiplied by `factors`, which `RescaleStep` does. Those are 1 but
+    for a token that `disagrees`, of which a kernel's blocks have taken different peaks.
+    """
 
     with_moment: bool
     with_spread: bool
@@ -111,7 +116,6 @@ class StatisticsStep(_LogitsStep):
         labels: jax.Array,
         bias: jax.Array | None = None,
         inverse_temperature: jax.Array | None = None,
-        largest_total: jax.Array | None = None,
     ) -> Arrays:
         logits, slopes, visible = self._logits(x, kernel, bias)
         peak = self.row.peak(logits)
@@ -124,14 +128,32 @@ class StatisticsStep(_LogitsStep):
             results["moment"] = self._sum(masses * jnp.maximum(gaps, UNDERFLOW))
         if self.with_spread:
             results["spread"] = self._sum(jnp.where(visible, gaps, 0))
-        if largest_total is not None:
-            results["mass_scale"] = mass_scale(others + jnp.exp(label - peak[:, 0]), largest_total)
-            masses *= results["mass_scale"][:, None]
         if self.with_masses:
             results["masses"] = (masses * slopes).astype(stored_dtype(x.dtype))
+            count = (logits.shape[1] + FACTOR_COLUMNS - 1) // FACTOR_COLUMNS
+            results["factors"] = jnp.ones_like(label, shape=(count, logits.shape[0]))
+            results["disagrees"] = jnp.zeros_like(label, bool)
         if self.with_slopes:
             results["slopes"] = slopes.astype(stored_dtype(x.dtype))
         return results
+
+
+@dataclass(frozen=True)
+class RescaleStep(Step):
+    """Multiplies the masses by `factors` and `scale`, which are 1 unless a token `changes`."""
+
+    kernels = RESCALE
+
+    def reference(
+        self,
+        masses: jax.Array,
+        factors: jax.Array,
+        changes: jax.Array,
+        scale: jax.Array | None = None,
+    ) -> Arrays:
+        each = factors.T.repeat(FACTOR_COLUMNS, axis=1)[:, : masses.shape[1]]
+        rescaled = masses * (each if scale is None else each * scale[:, None])
+        return {"rescaled": rescaled.astype(masses.dtype)}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jaxfused._ops.loss_head.head import Head
 from jaxfused._ops.loss_head.logits import (
     GradientStep,
     LogitsGradient,
+    RescaleStep,
     Statistics,
     StatisticsStep,
     tempered,
@@ -147,8 +148,20 @@ class Projection:
             with_masses=with_masses,
             with_slopes=with_slopes,
         )
-        per_token = present(inverse_temperature=inverse_temperature, largest_total=largest_total)
+        per_token = present(inverse_temperature=inverse_temperature)
         found = self._apply(step, x=chunk.x, **self._parameters, labels=chunk.labels, **per_token)
+        if with_masses:
+            changes, scale = found.pop("disagrees"), None
+            if largest_total is not None:
+                total = found["others"] + jnp.exp(found["label"] - found["peak"])
+                scale = lax.stop_gradient(jnp.where(total > largest_total, 1 / total, 1))
+                found["mass_scale"], changes = scale, changes | (scale != 1)
+            found["masses"] = self._apply(
+                RescaleStep(name),
+                masses=found["masses"],
+                factors=found.pop("factors"),
+                **present(changes=changes.astype(jnp.int32), scale=scale),
+            )["rescaled"]
         return Statistics(**found)
 
     def logits_gradient(

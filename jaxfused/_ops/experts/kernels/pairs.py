@@ -5,12 +5,12 @@ byte moves once, and no two programs write to one place.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays, Call, Declaration, Types
+from jaxfused._kernels.call import Arrays, Call, Declaration
 from jaxfused._kernels.cards import WARP
 from jaxfused._kernels.matrices.blocks import Blocks
 from jaxfused._kernels.matrices.program import Lanes, Program, declines, lanes, shaped, start
@@ -18,9 +18,17 @@ from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Launch, Mask, both
 from jaxfused._kernels.tiles.tiling import VECTOR_BYTES, ceil_div, clamp, next_power_of_two
+from jaxfused._kernels.types import Index, Scalar
 
 _MOST_WARPS = 4
 _MOST_SLOTS = 64  # The slots are unrolled.
+
+
+class _Slot(NamedTuple):
+    pair: Index
+    row: jax.Array
+    is_real: jax.Array
+    weight: Scalar
 
 
 class _Token:
@@ -32,25 +40,24 @@ class _Token:
         self.token, self.span = divide(program.number, ceil_div(self.width, length))
         self.columns = lanes(self.span * length, length, self.width)
 
-    def slots(self) -> Iterator[tuple[Any, jax.Array, jax.Array, Any]]:
-        """Each one's pair, its row, whether it is real, and its weight."""
+    def slots(self) -> Iterator[_Slot]:
         program, k = self.program, self.program.arrays["places"].shape[1]
         rows = program.arrays["rows" if program.has("rows") else "out"].shape[0]
         count = jnp.minimum(program.read("count", 0), rows)
         for pair in (self.token * k + slot for slot in range(k)):
             row = program.read("places", pair)
             weight = widen(program.read("weights", pair)) if program.has("weights") else 1
-            yield pair, row, (row >= 0) & (row < count), weight
+            yield _Slot(pair, row, (row >= 0) & (row < count), weight)
 
-    def _at(self, row: jax.Array, wanted: Mask) -> Lanes:
+    def _at(self, row: Index, wanted: Mask) -> Lanes:
         at = self.program.offset(row) * self.width + self.columns.at
         wanted = None if wanted is None else jnp.broadcast_to(wanted, at.shape)
         return Lanes(at, both(wanted, self.columns.exist))
 
-    def load(self, name: str, row: jax.Array, wanted: Mask = None) -> jax.Array:
+    def load(self, name: str, row: Index, wanted: Mask = None) -> jax.Array:
         return widen(self.program.read(name, *self._at(row, wanted)))
 
-    def store(self, name: str, row: jax.Array, values: jax.Array, wanted: Mask = None) -> None:
+    def store(self, name: str, row: Index, values: jax.Array, wanted: Mask = None) -> None:
         self.program.write(name, *self._at(row, wanted), values)
 
 
@@ -75,7 +82,7 @@ def _spread(program: Program) -> None:
         program.write("dots", at, None, jnp.where(is_real, (x * other).sum(), 0))
 
 
-def _over_tokens(body: Callable[[Program], None]) -> Declaration:
+def _over_tokens(name: str, body: Callable[[Program], None]) -> Declaration:
     def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
         width, tokens = call.main.shape[1], call.operands["places"].shape[0]
         of_a_warp = WARP * VECTOR_BYTES // call.main.dtype.itemsize
@@ -84,12 +91,15 @@ def _over_tokens(body: Callable[[Program], None]) -> Declaration:
         warps = clamp(next_power_of_two(width) // of_a_warp, 1, most)
         cut = Blocks(1, min(warps * of_a_warp, next_power_of_two(width)), warps=warps)
         spans = ceil_div(width, cut.columns)
-        results: Types = {
-            name: type_.update(shape=(*type_.shape, spans)) if name == "dots" else type_
-            for name, type_ in call.results.items()
-        }
-        found = start(launch, call, body, tokens * spans, cut, shaped(call, operands), results)
-        return found | ({"dots": found["dots"].sum(2)} if "dots" in found else {})
+        results = dict(call.results)
+        if "dots" in results:
+            results["dots"] = results["dots"].update(shape=(*results["dots"].shape, spans))
+        found = start(
+            launch, call, name, body, tokens * spans, cut, shaped(call, operands), results
+        )
+        if "dots" in found:
+            found["dots"] = found["dots"].sum(2)
+        return found
 
     return Declaration(run, _declines)
 
@@ -102,5 +112,5 @@ def _declines(call: Call) -> str | None:
     return None
 
 
-COLLECT = _over_tokens(_collect)
-SPREAD = _over_tokens(_spread)
+COLLECT = _over_tokens("collect", _collect)
+SPREAD = _over_tokens("spread", _spread)

@@ -1,154 +1,103 @@
-"""Products of groups of rows, each group with a matrix of its own.
+"""The experts' products and their epilogues. `steps.py` says what each one computes."""
 
-Group `g` has the rows from `edges[g]` to `edges[g + 1]`, and matrix `matrices[g]`, or `g` without
-that operand. With `tokens`, row `r` of `lhs` is gathered from its row `tokens[r]`.
-"""
-
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
-from jax import lax
-
-from jaxfused._kernels.call import Arrays, Call, Types
-from jaxfused._kernels.matrices import blocks
-from jaxfused._kernels.matrices.program import (
-    Lanes,
-    Program,
-    Totals,
-    clamped,
-    lanes,
-    multiplying,
-    shaped,
-    start,
-    when,
+from jaxfused._kernels.call import Arrays, Call
+from jaxfused._kernels.matrices.pointers import multiplying
+from jaxfused._kernels.matrices.product import (
+    Block,
+    Columns,
+    Multiply,
+    OuterProduct,
+    RowProduct,
+    Term,
 )
-from jaxfused._kernels.tiles.layout import divide
-from jaxfused._kernels.tiles.machine import Launch, loop
-from jaxfused._kernels.tiles.tiling import ceil_div
-from jaxfused._ops.experts import groups
+from jaxfused._ops.experts.layout import Layout
 
 
-class Tile(NamedTuple):
-    """A program's block of the result."""
+def _hidden(call: Call) -> RowProduct:
+    layout: Layout = call.options["layout"]
+    width = call.results["hidden"].shape[1]
 
-    rows: Lanes
-    sources: Lanes  # The rows to read, which all exist.
-    columns: Lanes
-    column_block: Any
-    matrix: jax.Array
+    def epilogue(block: Block) -> None:
+        biases = layout.columns(width, "{}_bias")
+        for strip in block.strips():
+            pre_activations = []
+            for name, total, bias in zip(layout.projections, strip.totals, biases, strict=True):
+                values = total + strip.per_column(bias) if block.has(bias.name) else total
+                if block.has(f"pre_{name}"):
+                    strip.store({Columns(f"pre_{name}"): values}, reordered=True)
+                pre_activations.append(values)
+            hidden, *_ = call.options["gating"].in_a_kernel(block.math, *pre_activations)
+            strip.store({Columns("hidden"): hidden})
 
-
-def over_tiles(
-    call: Call,
-    operands: Arrays,
-    launch: Launch,
-    body: Callable[[Program, Tile], None],
-    shape: tuple[int, int],
-    results: Callable[[blocks.Blocks], Types],
-    totals: int = 1,
-) -> Arrays:
-    """Run `body` on each block of a result of this `shape`. `results` makes their types."""
-    (rows, width), edges = shape, operands.pop("edges")
-    count = min(edges.size - 1, rows)
-    cut = blocks.for_product(call, count, ceil_div(rows, count), width, call.main.shape[1], totals)
-    plan = groups.schedule(edges, rows, cut.rows)
-    stacked = next(array.shape[0] for array in operands.values() if array.ndim == 3)
-    tiles, across = plan.first.size, ceil_div(width, cut.columns)
-
-    @functools.wraps(body)
-    def each(program: Program) -> None:
-        number, column = program.place(tiles, across)
-        first, end, group = (program.read(name, number) for name in plan._fields)
-        matrix = program.read("matrices", group) if program.has("matrices") else group
-        columns = lanes(column * cut.columns, cut.columns, width)
-        has_matrix = (matrix >= 0) & (matrix < stacked)
-        program.unknown_zero = first >> 31  # No row is negative.
-
-        def multiply(height: int) -> None:
-            own = lanes(first, height, end)
-            body(program, Tile(own, clamped(own, end - 1), columns, column, matrix))
-
-        least: Any = 0
-        for height in cut.heights:
-            fits = (end - first > least) & (end - first <= height)
-            when(fits & has_matrix, functools.partial(multiply, height))
-            least = height
-        if call.options.get("clears"):
-            own = lanes(first, cut.rows, end)
-            clear = functools.partial(program.store, "out", own, columns, program.zeros(own))
-            when((first < end) & ~has_matrix, clear)
-
-    arrays = operands | plan._asdict()
-    return start(launch, call, each, tiles * across, cut, arrays, results(cut))
+    return RowProduct(
+        "hidden",
+        (Term("x", layout.columns(width)),),
+        width,
+        epilogue,
+        call.results,
+        transposed=layout.transpose_up,
+        slots=call.options["slots"],
+    )
 
 
-def _product(program: Program, tile: Tile) -> None:
-    """`lhs @ rhs`, plus `lhs2 @ rhs2` where there are such."""
-    transposed, total = program.call.options["transposed"], program.zeros(tile.rows)
+def _hidden_gradient(call: Call) -> RowProduct:
+    layout: Layout = call.options["layout"]
+    width = call.results["hidden"].shape[1]
+    saved = tuple(f"pre_{name}" for name in layout.projections)
 
-    def factors(left: str, right: str, inner: Lanes) -> list[jax.Array]:
-        return [
-            program.load(left, tile.sources, inner),
-            program.load(right, inner, tile.columns, tile.matrix, transposed),
-        ]
+    def epilogue(block: Block) -> None:
+        weights = block.per_row("weights", reordered=True)
+        for strip in block.strips():
+            [unweighted] = strip.totals
+            pre_activations = strip.load(*saved, reordered=True)
+            hidden, *slopes = call.options["gating"].in_a_kernel(block.math, *pre_activations)
+            # dy . (hidden @ down) is (dy @ down.T) . hidden, so no expert's result need be kept.
+            block.add_per_row("dweights", strip.before(width, unweighted * hidden, 0))
+            results = {Columns("hidden"): hidden * weights if call.options["weighs"] else hidden}
+            for columns, slope in zip(layout.columns(width, "dpre_{}"), slopes, strict=True):
+                results[columns] = unweighted * weights * slope
+            strip.store(results)
 
-    for left, right in ("lhs", "rhs"), ("lhs2", "rhs2"):
-        if program.has(left):
-            length = program.arrays[left].shape[1]
-            [total] = program.products(functools.partial(factors, left, right), length, total)
-    program.store("out", tile.rows, tile.columns, total)
-
-
-def _run_product(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    shape: Any = call.results["out"].shape
-    return over_tiles(call, shaped(call, operands), launch, _product, shape, lambda _: call.results)
-
-
-def _outer(program: Program) -> None:
-    """A block of one group's `lhs.T @ rhs`. The loop runs over the group's rows."""
-    cut, height, width = program.blocks, *(program.arrays[n].shape[1] for n in ("lhs", "rhs"))
-    down, across = ceil_div(height, cut.rows), ceil_div(width, cut.columns)
-    turn, number = divide(program.number, down * across)
-    row, column = program.place(down, across, number)
-    first, end, group = (program.read(name, turn) for name in groups.Schedule._fields)
-    rows = lanes(row * cut.rows, cut.rows, height)
-    columns = lanes(column * cut.columns, cut.columns, width)
-
-    def add(step: Any, totals: Totals) -> Totals:
-        inner = sources = lanes(first + step * cut.depth, cut.depth, end)
-        if program.has("tokens"):
-            sources = Lanes(program.read("tokens", *inner), inner.exist)
-        lhs = program.load("lhs", rows, sources, transposed=True)
-        return program.added(totals, lhs, program.load("rhs", inner, columns))
-
-    steps, _ = divide(end - first + (cut.depth - 1), cut.depth)
-    [total] = loop(steps, add, (program.zeros(rows),))
-    if program.call.options["transposed"]:
-        program.store("out", columns, rows, total.T, group)
-    else:
-        program.store("out", rows, columns, total, group)
+    return RowProduct(
+        "hidden_gradient",
+        (Term("dy", (Columns("down"),)),),
+        width,
+        epilogue,
+        {name: type_ for name, type_ in call.results.items() if name != "dweights"},
+        transposed=not layout.transpose_down,
+        slots=call.options["slots"],
+        per_block=("dweights",),
+        loads=saved,
+        has_long_epilogue=True,
+    )
 
 
-def _run_outer(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    operands = shaped(call, operands)
-    edges, (rows, width), height = operands.pop("edges"), operands["rhs"].shape, call.main.shape[1]
-    count = edges.size - 1
-    cut = blocks.for_product(call, count, height, width, ceil_div(rows, count))
-    # Triton pipelines the tokens and then the rows that they select, if those are a multiple of 4
-    # bytes long. So n blocks in flight take 2n - 1 stages, and a fourth gains nothing.
-    if "tokens" in operands and height * call.main.dtype.itemsize % 4 == 0:
-        cut = dataclasses.replace(cut, stages=2 * min(cut.stages, 3) - 1)
-    # The largest groups go first, or the card would idle while the last programs worked on one.
-    fields = edges[:-1], edges[1:], jnp.arange(count, dtype=jnp.int32)
-    _, *turns = lax.sort((edges[:-1] - edges[1:], *fields), num_keys=1)
-    operands |= groups.Schedule(*turns)._asdict()
-    programs = count * ceil_div(height, cut.rows) * ceil_div(width, cut.columns)
-    return start(launch, call, _outer, programs, cut, operands, call.results)
+def _run_hidden_gradient(call: Call, operands: Arrays, multiply: Multiply) -> Arrays:
+    results = multiply(_hidden_gradient(call), operands).results
+    return results | {"dweights": results["dweights"].sum(0)}
 
 
-PRODUCT = multiplying(_run_product)
-OUTER = multiplying(_run_outer)
+def _grouped_product(call: Call) -> RowProduct:
+    def epilogue(block: Block) -> None:
+        for strip in block.strips():
+            [total] = strip.totals
+            if block.has("bias"):
+                total += strip.per_column(Columns("bias"))
+            strip.store({Columns("out"): total})
+
+    terms = [Term("lhs", (Columns("rhs"),))]
+    if "other_lhs" in call.operands:
+        terms.append(Term("other_lhs", (Columns("other_rhs"),)))
+    columns, transposed = call.results["out"].shape[1], call.options["transposed"]
+    return RowProduct("product", tuple(terms), columns, epilogue, call.results, transposed)
+
+
+def _grouped_outer(call: Call) -> OuterProduct:
+    options = call.options
+    return OuterProduct("outer", call.results["out"], options["transposed"], options["slots"])
+
+
+HIDDEN = multiplying(_hidden)
+HIDDEN_GRADIENT = multiplying(_hidden_gradient, _run_hidden_gradient)
+GROUPED_PRODUCT = multiplying(_grouped_product)
+GROUPED_OUTER = multiplying(_grouped_outer)

@@ -1,0 +1,110 @@
+"""How a model stores its experts' matrices and biases."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import jax
+
+from jaxfused._kernels.matrices.product import Columns
+from jaxfused._kernels.types import Size
+
+Packing: TypeAlias = Literal["halves", "interleaved"]
+PACKINGS = ("halves", "interleaved")
+
+
+@dataclass(frozen=True)
+class Layout:
+    has_gate: bool  # Whether there are two projections, whether or not they are packed into one.
+    packed: Packing | None = None
+    transpose_up: bool = False
+    transpose_down: bool = False
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """The first products, in the order in which the gating takes them."""
+        return ("gate", "up") if self.has_gate else ("up",)
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        """The arguments that hold the projections' matrices."""
+        return ("up",) if self.packed else self.projections
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """The names of each matrix's and each bias's axes."""
+        hidden = "packed_hidden" if self.packed else "hidden"
+        first = f"{hidden} features" if self.transpose_up else f"features {hidden}"
+        last = "features hidden" if self.transpose_down else "hidden features"
+        return {
+            "gate": f"experts {first}",
+            "up": f"experts {first}",
+            "down": f"experts {last}",
+            "gate_bias": f"experts {hidden}",
+            "up_bias": f"experts {hidden}",
+            "down_bias": "experts features",
+        }
+
+    def hidden(self, up: jax.Array | jax.ShapeDtypeStruct) -> Size:
+        """The width of an expert's middle."""
+        return up.shape[1 if self.transpose_up else 2] // (2 if self.packed else 1)
+
+    def columns(self, hidden: Size, name: str = "{}") -> tuple[Columns, ...]:
+        """Where each projection lies. `name` turns the name of a matrix into that of an array.
+
+        So `"{}_bias"` gives the columns of the biases, which are packed as their matrices are.
+        """
+        up = name.format("up")
+        if self.packed == "halves":
+            return Columns(up), Columns(up, first=hidden)
+        if self.packed == "interleaved":
+            return Columns(up, stride=2), Columns(up, first=1, stride=2)
+        return tuple(Columns(name.format(projection)) for projection in self.projections)
+
+    def unpacked(self, stored: Mapping[str, jax.Array]) -> list[jax.Array]:
+        """Each projection's pre-activations, from the product with each stored matrix."""
+        hidden = stored["up"].shape[1] // (2 if self.packed else 1)
+        return [
+            stored[name][:, first::stride][:, :hidden]
+            for name, first, stride in self.columns(hidden)
+        ]
+
+    def check(self, x: jax.Array, parameters: Mapping[str, jax.Array]) -> None:
+        """Raise an error if a matrix or a bias lacks the shape that this layout gives it."""
+        up, features = parameters["up"], x.shape[-1]
+        width = "2 * hidden" if self.packed else "hidden"
+        form = f"{width}, {features}" if self.transpose_up else f"{features}, {width}"
+        if up.ndim != 3 or up.shape[0] == 0 or up.shape[1 + self.transpose_up] != features:
+            fix = f"Give up the shape (experts, {form}), with at least one expert"
+            if up.ndim == 3 and up.shape[0] != 0 and features in up.shape[1:]:
+                fix += f", or pass transpose_up={not self.transpose_up}"
+            raise ValueError(f"up has shape {up.shape}, and x has shape {x.shape}. {fix}.")
+        stored_width = up.shape[2 - self.transpose_up]
+        if self.packed and stored_width % 2:
+            raise ValueError(
+                f"up has shape {up.shape}, and packed is {self.packed!r}, which needs an even "
+                f"number of columns. Give up the shape (experts, {form}), or leave packed out."
+            )
+
+        sizes = {"experts": up.shape[0], "features": features, "hidden": self.hidden(up)}
+        sizes["packed_hidden"] = stored_width
+        for name, array in parameters.items():
+            shape = tuple(sizes[axis] for axis in self.axes[name].split())
+            if array.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {array.shape}, and up has shape {up.shape}. Give {name} "
+                    f"the shape {shape}{self._other_fix(name, array.shape, shape)}."
+                )
+
+    def _other_fix(self, name: str, given: tuple[Size, ...], wanted: tuple[Size, ...]) -> str:
+        """The option that would make a `down` of the `given` shape right, if there is one."""
+        if name != "down" or len(given) != 3:
+            return ""
+        if given == (wanted[0], wanted[2], wanted[1]):
+            return f", or pass transpose_down={not self.transpose_down}"
+        axis = 1 + self.transpose_down
+        if not self.has_gate and 2 * given[axis] == wanted[axis]:
+            return ", or, if up holds the gate too, pass packed='halves' or packed='interleaved'"
+        if self.packed and given[axis] == 2 * wanted[axis]:
+            return ", or leave packed out if up holds no gate"
+        return ""

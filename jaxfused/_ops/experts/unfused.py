@@ -1,0 +1,50 @@
+"""The expert layer from its public parts, for a gating that no kernel can run."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.types import DType
+from jaxfused._ops.experts.layout import Layout
+from jaxfused._ops.experts.pairs import combine, dispatch
+from jaxfused._ops.experts.ragged_dot import ragged_dot
+from jaxfused._ops.routing.dispatch_plan import dispatch_plan
+from jaxfused._ops.rows import accumulator, take_rows
+
+
+def unfused_layer(
+    x: jax.Array,
+    weights: jax.Array,
+    indices: jax.Array,
+    parameters: Arrays,
+    layout: Layout,
+    middle: Callable[..., jax.Array],
+    dtype: DType,
+    implementation: str | None,
+) -> jax.Array:
+    # Mosaic GPU has kernels for the products alone.
+    moving = None if implementation == "mosaic_gpu" else implementation
+    plan = dispatch_plan(indices, parameters["up"].shape[0], implementation=moving)
+
+    def multiply(rows: jax.Array, name: str, transposed: bool, result: DType) -> jax.Array:
+        matrices = parameters[name].mT if transposed else parameters[name]
+        bias = parameters.get(f"{name}_bias")
+        total = ragged_dot(
+            rows.astype(dtype),
+            matrices.astype(dtype),
+            plan.group_sizes,
+            preferred_element_type=result if bias is None else accumulator(dtype),
+            implementation=implementation,
+        )
+        if bias is None:
+            return total
+        experts = jnp.ravel(indices)[plan.order]
+        return (total + take_rows(bias.astype(total.dtype), experts)).astype(result)
+
+    rows = dispatch(x, plan, implementation=moving)
+    stored = {n: multiply(rows, n, layout.transpose_up, accumulator(dtype)) for n in layout.stored}
+    hidden = middle(*layout.unpacked(stored))
+    results = multiply(hidden, "down", layout.transpose_down, dtype)
+    return combine(results, weights, plan, implementation=moving)

@@ -1,0 +1,111 @@
+"""`mixture_of_experts` on matrices and biases as models store them."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxfused
+from jaxfused import mixture_of_experts
+from tests.matrices.calls import LAYOUTS, layer, stored_as
+from tests.matrices.oracles import clamped_gating, waving_gating
+from tests.ops.harness import check, split
+from tests.support import TRITON_BACKENDS, abstract_h100, assert_close, readable
+
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+@pytest.mark.ragged
+@each_layout
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_layout(layout, dtype, implementation):
+    arguments = stored_as(layer((70,), 40, 136, dtype=dtype), **LAYOUTS[layout])
+    check(mixture_of_experts, implementation, **arguments)
+
+
+@each_layout
+def test_decoding(layout, implementation):
+    plain = layer((1,), experts=20)
+    plain["indices"][:] = 19, 3
+    arguments = stored_as(plain, **LAYOUTS[layout])
+    [y], _ = check(mixture_of_experts, "xla", **arguments)
+    assert_close(mixture_of_experts(**arguments, implementation=implementation), y, size=1.0)
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "transposed"])
+@pytest.mark.parametrize(("gating", "is_fused"), [(clamped_gating, True), (waving_gating, False)])
+def test_gating(gating, is_fused, layout, implementation):
+    arguments = stored_as(layer(), **LAYOUTS[layout]) | {"gating": gating}
+    check(mixture_of_experts, implementation, **arguments)
+    ops = {record.op for record in jaxfused.explain(mixture_of_experts, **arguments)}
+    assert (ops == {"mixture_of_experts"}) == is_fused
+
+
+@pytest.mark.parametrize("missing", ["gate", "gate_bias", "up_bias"])
+def test_some_of_the_biases(missing, implementation):
+    arguments = stored_as(layer() | ({"gate": None} if missing == "gate" else {}), biases=True)
+    check(mixture_of_experts, implementation, **arguments | {missing: None})
+
+
+def test_padding_and_unused_biases_may_hold_anything(implementation):
+    arguments = stored_as(layer(), biases=True)
+    arguments["indices"][:2] = 5
+    arguments["x"][:2] = arguments["weights"][:2] = np.nan
+    arguments["indices"][arguments["indices"] == 0] = 1
+    for name in "gate_bias", "up_bias", "down_bias":
+        arguments[name][0] = np.nan
+    check(mixture_of_experts, implementation, **arguments)
+
+
+def loss_and_gradients(arguments, **how):
+    arrays, options = split(arguments)
+    indices = arrays.pop("indices")
+
+    def loss(arrays):
+        return mixture_of_experts(**arrays, indices=indices, **options, **how).sum()
+
+    return loss, arrays
+
+
+@each_layout
+@pytest.mark.parametrize("backend", TRITON_BACKENDS)
+def test_no_layout_copies_a_matrix(layout, backend):
+    """Only kernels, and reshapes that cost nothing, touch an array as large as a matrix."""
+    arguments = stored_as(layer((8,), 256, 384, 2, 7, "bfloat16"), **LAYOUTS[layout])
+    loss, arrays = loss_and_gradients(arguments, implementation=backend)
+    with abstract_h100():
+        lowered = jax.jit(jax.grad(loss)).trace(arrays).lower(lowering_platforms=("cuda",))
+    sizes = ["7x256x", "7x384x", "7x768x", str(7 * 256 * 384), str(7 * 256 * 768)]
+    lines = [line for line in readable(lowered).splitlines() if any(f"<{s}" in line for s in sizes)]
+    ops = {word for line in lines for word in line.split() if word.startswith("stablehlo.")}
+    assert ops == {"stablehlo.custom_call", "stablehlo.reshape"}
+
+
+def test_a_remat_policy_can_save_the_pre_activations():
+    loss, arrays = loss_and_gradients(layer())
+
+    def forward_steps(*names):
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        step = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
+        return sum(record.op == "mixture_of_experts" for record in jaxfused.explain(step, arrays))
+
+    assert 2 * forward_steps("jaxfused_pre_activations") == forward_steps("another") > 0
+
+
+@pytest.mark.parametrize("layout", ["biases", "halves", "interleaved", "transposed"])
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_split_hidden_adds_down_bias_once(layout, axis_type):
+    arguments = stored_as(layer(), **LAYOUTS[layout])
+    loss, arrays = loss_and_gradients(arguments)
+    step = jax.jit(jax.value_and_grad(loss))
+    expected = step(arrays)
+    mesh = jax.make_mesh((4,), ("model",), (axis_type,), devices=jax.devices("cpu")[:4])
+
+    def placed(array):
+        spec = jax.P(*("model" if size in (40, 80) else None for size in array.shape))
+        return jax.device_put(array, jax.NamedSharding(mesh, spec))
+
+    with jax.set_mesh(mesh):
+        found = step(jax.tree.map(placed, arrays))
+    jax.tree.map(functools.partial(assert_close, axis=None, slack=4), found, expected)
