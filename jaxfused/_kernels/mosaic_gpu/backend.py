@@ -1,21 +1,31 @@
 """The "mosaic_gpu" back end."""
 
+import functools
+
 import jax
 
-from jaxfused._kernels.call import Arrays, RowCall
+from jaxfused._kernels.call import Arrays, Call, RowCall, Unusable
 from jaxfused._kernels.mosaic_gpu import tiling
+from jaxfused._kernels.mosaic_gpu.products import plan
 
 _LEAST_WIDTH = 8192
 _LEAST_SUMMING_WIDTH = 2560  # Kernels that sum over rows have shorter chunks, and need two a block.
+_COVERS = "it covers softmax, log_softmax, the norms and matrix products"
 
 
-def declines(call: RowCall) -> str | None:
-    if not call.kernels.cluster_body:
-        return "it covers softmax, log_softmax and the norms"
+def declines(call: Call) -> str | None:
+    if not (call.kernels.cluster_body or call.kernels.hopper):
+        return _COVERS
     if not call.card.cluster_blocks:
         return f"it needs a Hopper card, and this is a {call.card.name}"
     if jax.__version_info__ < (0, 11, 2):
         return "it needs JAX 0.11.2 or newer"
+    if call.kernels.hopper:
+        return plan.declines(call, call.kernels.hopper.describe(call))
+    return _declines_rows(call) if isinstance(call, RowCall) else _COVERS
+
+
+def _declines_rows(call: RowCall) -> str | None:
     if call.row.across:
         return "it takes whole rows, and these are split over devices"
     least = _LEAST_SUMMING_WIDTH if call.sums.names else _LEAST_WIDTH
@@ -36,7 +46,11 @@ def declines(call: RowCall) -> str | None:
     return None
 
 
-def discourages(call: RowCall) -> str | None:
+def discourages(call: Call) -> str | None:
+    if call.kernels.hopper:
+        return plan.discourages(call, call.kernels.hopper.describe(call))
+    if not (isinstance(call, RowCall) and call.kernels.clusters_from):
+        return _COVERS
     if call.rows < call.card.multiprocessors // 2:
         return "Triton spreads a few rows over more of the card"
     if call.width < call.kernels.clusters_from(call):
@@ -44,8 +58,15 @@ def discourages(call: RowCall) -> str | None:
     return None
 
 
-def run(call: RowCall, operands: Arrays) -> Arrays:
+def run(call: Call, operands: Arrays) -> Arrays:
     # Importing Mosaic takes a second, which calls that it declines should not pay.
     from jaxfused._kernels.mosaic_gpu.launch import launch
+    from jaxfused._kernels.mosaic_gpu.products.launch import multiply
 
+    if call.kernels.hopper:
+        # The products form 64-bit addresses in PTX, and all their other numbers have 32 bits.
+        with jax.enable_x64(False):
+            return call.kernels.hopper.run(call, operands, functools.partial(multiply, call))
+    if not isinstance(call, RowCall):
+        raise Unusable(_COVERS)
     return launch(call, operands, tiling.for_call(call))

@@ -1,0 +1,22 @@
+"""Matrix products on Hopper's own instructions. One main loop serves all of them.
+
+A program stays on its multiprocessor and works through a list of blocks. One of its warpgroups
+loads the factors, 64 inner positions at a step, into a ring of stages in shared memory. The other
+two multiply, and run the epilogue. Two programs form a cluster, and load a factor that they share
+only once.
+
+| File | Its job |
+|---|---|
+| `plan.py` | Picks the size of the blocks, from shapes alone |
+| `schedule.py` | Lists each program's blocks, from the traced sizes of the groups |
+| `launch.py` | Starts the kernel and gives each warpgroup its role |
+| `ring.py` | The stages and their barriers |
+| `loading.py` | The warpgroup that loads |
+| `multiplying.py` | The loop on the tensor cores |
+| `epilogue.py` | The `Block` that an epilogue sees |
+| `rows.py` | Moves a block's rows between registers and global memory |
+
+Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
+products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy
+engine only on every eighth row, where groups do not start.
+"""

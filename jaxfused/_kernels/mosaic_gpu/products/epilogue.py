@@ -1,0 +1,240 @@
+"""The block that an epilogue sees on Hopper: one slab of 64 rows, in fragments.
+
+A value for each row or column is a whole fragment too. Its copies are the same register, so they
+cost nothing, and all of an epilogue's arithmetic has one shape and one layout.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused._kernels.call import Call
+from jaxfused._kernels.matrices.product import Columns, RowProduct, by_array
+from jaxfused._kernels.mosaic_gpu import assembly
+from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.products import columns as interleaving
+from jaxfused._kernels.mosaic_gpu.products.plan import BOX
+from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Rows, rounded, widened
+from jaxfused._kernels.row import widen
+from jaxfused._kernels.tiles.machine import Arithmetic
+from jaxfused._kernels.tiles.tiling import ceil_div
+from jaxfused._kernels.types import Scalar
+
+_REGISTERS = range(REGISTERS)
+_SMALL = 2.0**-6  # Below this, three terms of a series are exact to float32.
+
+_STORE_PER_ROW = """
+    .reg .pred exists;
+    .reg .b64 base, at;
+    mul.wide.u32 base, $block, $rows_in_all;
+    mad.lo.u64 base, base, 4, $array;
+    setp.ge.and.s32 exists, $rows0, 0, $stores;
+    mad.wide.u32 at, $rows0, 4, base;
+    @exists st.global.f32 [at], $values0;
+    setp.ge.and.s32 exists, $rows1, 0, $stores;
+    mad.wide.u32 at, $rows1, 4, base;
+    @exists st.global.f32 [at], $values1;
+"""
+
+
+def _column_of(register: int) -> int:
+    """Counted from the thread's first column."""
+    return 8 * (register // 4) + register % 2
+
+
+def _row_of(register: int) -> int:
+    """Which of the thread's two rows."""
+    return register // 2 % 2
+
+
+class _Arithmetic(Arithmetic):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def instruction(self, name: str, *operands: Scalar) -> jax.Array:
+        values = [jnp.float32(operand) for operand in operands]
+        lines = []
+        for register in _REGISTERS:
+            inputs = (f"$v{i}_{register if v.shape else 0}" for i, v in enumerate(values))
+            lines.append(f"{name} $out{register}, {', '.join(inputs)};")
+        named = {f"v{i}_": value for i, value in enumerate(values)}
+        return assembly.compute("\n".join(lines), [assembly.fragment("float32")], **named)[0]
+
+    # Mosaic GPU lacks these two.
+
+    def expm1(self, x: jax.Array) -> jax.Array:
+        return jnp.where(abs(x) < _SMALL, x * (1 + x * (1 / 2 + x * (1 / 6))), jnp.exp(x) - 1)
+
+    def log1p(self, x: jax.Array) -> jax.Array:
+        return jnp.where(abs(x) < _SMALL, x * (1 - x * (1 / 2 - x * (1 / 3))), jnp.log(1 + x))
+
+
+class Block:
+    """See `product.Block`."""
+
+    def __init__(
+        self,
+        call: Call,
+        product: RowProduct,
+        arrays: Mapping[str, Memory],
+        mover: Mover,
+        lane: jax.Array,
+        rows: Mapping[bool, Rows],
+        column_block: jax.Array,
+        matrix: jax.Array,
+        fragments: Sequence[jax.Array],
+    ) -> None:
+        """`rows` has the block's rows as they are, and under True as they are reordered."""
+        self.call = call
+        self.math: Arithmetic = _Arithmetic(call)
+        self.product, self.arrays, self.mover, self.lane = product, arrays, mover, lane
+        self.rows, self.column_block, self.matrix = rows, column_block, jnp.maximum(matrix, 0)
+        self._fragments = fragments
+        self.columns = len(fragments) // product.totals * FRAGMENT_COLUMNS
+        self._sums: dict[str, list[jax.Array]] = {}  # Each thread's own, for its two rows.
+        # Global memory moves 64 columns at a time. These hold the rounded fragments in between.
+        self.loaded: dict[str, list[jax.Array]] = {}
+        self.unsent: dict[Columns, list[jax.Array]] = {}
+
+    def has(self, name: str) -> bool:
+        return name in self.arrays
+
+    def strips(self) -> Iterator["_Strip"]:
+        count = self.columns // FRAGMENT_COLUMNS
+        for number in range(count):
+            totals = self._fragments[number::count]
+            if self.product.is_interleaved:
+                left, right = self._fragments[2 * number : 2 * number + 2]
+                totals = interleaving.separated(left, right, self.lane)
+            yield _Strip(self, number * FRAGMENT_COLUMNS, totals)
+
+    def per_row(self, name: str, reordered: bool = False) -> jax.Array:
+        ref = self.arrays[name].ref
+        values = [widen(ref[jnp.maximum(row, 0)]) for row in self.rows[reordered].in_fragment]
+        return _spread(values)
+
+    def store_per_row(self, name: str, values: jax.Array) -> None:
+        self._store_per_row(name, _own_columns("max.f32", values))
+
+    def _store_per_row(self, name: str, values: Sequence[jax.Array]) -> None:
+        assembly.run(
+            _STORE_PER_ROW,
+            array=self.arrays[name],
+            block=self.column_block,
+            rows_in_all=self.arrays[name].ref.shape[1],
+            rows=self.rows[self.product.slots is not None].in_fragment,
+            stores=self.lane & 3 == 0,
+            values=values,
+        )
+
+    def add_per_row(self, name: str, values: jax.Array) -> None:
+        sums = _own_columns("add.f32", values)
+        if name in self._sums:
+            sums = [old + new for old, new in zip(self._sums[name], sums, strict=True)]
+        self._sums[name] = sums
+
+    def row_max(self, strips: Sequence[jax.Array]) -> jax.Array:
+        own = _own_columns("max.f32", functools.reduce(jnp.maximum, strips))
+        return _spread(_across_lanes("max.f32", own))
+
+    def finish(self) -> None:
+        self.product.epilogue(self)
+        for name, sums in self._sums.items():
+            self._store_per_row(name, _across_lanes("add.f32", sums))
+
+
+def _spread(values: Sequence[jax.Array]) -> jax.Array:
+    """The fragment that has a value for each of a thread's two rows in all columns."""
+    return assembly.fragment_of([values[_row_of(register)] for register in _REGISTERS])
+
+
+def _own_columns(instruction: str, values: jax.Array) -> list[jax.Array]:
+    """Reduce the columns that a thread has of each of its two rows."""
+    lines = []
+    for row in range(2):
+        first, *others = (f"$values{n}" for n in _REGISTERS if _row_of(n) == row)
+        lines.append(f"mov.f32 $out{row}, {first};")
+        lines += [f"{instruction} $out{row}, $out{row}, {other};" for other in others]
+    return assembly.compute("\n".join(lines), [assembly.scalar("float32")] * 2, values=values)
+
+
+def _across_lanes(instruction: str, values: Sequence[jax.Array]) -> list[jax.Array]:
+    """Reduce each value over the four lanes that share a row."""
+    text = f"""
+        .reg .f32 other;
+        shfl.sync.bfly.b32 other, $value, 1, 31, -1;
+        {instruction} $out, $value, other;
+        shfl.sync.bfly.b32 other, $out, 2, 31, -1;
+        {instruction} $out, $out, other;
+    """
+    return [assembly.run(text, [assembly.scalar("float32")], value=value)[0] for value in values]
+
+
+class _Strip:
+    """See `product.Strip`."""
+
+    def __init__(self, block: Block, offset: int, totals: Sequence[jax.Array]) -> None:
+        """`offset` is the strip's first column within its block."""
+        self.totals = totals
+        self._block, self._offset = block, offset
+        self._block_first = block.column_block * block.columns
+        self._own_first = self._block_first + 2 * (block.lane & 3)
+
+    def _offsets(self) -> jax.Array:
+        """Comparing with constants spares each entry the addition of the block's first column."""
+        return assembly.fragment_of(
+            [jnp.int32(self._offset + _column_of(register)) for register in _REGISTERS]
+        )
+
+    def is_column(self, at: jax.Array) -> jax.Array:
+        return self._offsets() == at - self._own_first
+
+    def before(self, end: int, values: jax.Array, otherwise: Scalar) -> jax.Array:
+        block = self._block
+        if end >= ceil_div(block.product.columns, block.columns) * block.columns:
+            return values
+        return jnp.where(self._offsets() < end - self._own_first, values, otherwise)
+
+    def per_column(self, columns: Columns) -> jax.Array:
+        block, ref = self._block, self._block.arrays[columns.name].ref
+        matrix = (block.matrix,) if len(ref.shape) == 2 else ()
+        values = {}
+        for offset in {_column_of(register) for register in _REGISTERS}:
+            column = lax.min(
+                self._own_first + (self._offset + offset), jnp.int32(block.product.columns - 1)
+            )
+            values[offset] = widen(ref[*matrix, columns.first + columns.stride * column])
+        return assembly.fragment_of([values[_column_of(register)] for register in _REGISTERS])
+
+    def load(self, *names: str, reordered: bool = False) -> list[jax.Array]:
+        block, arrays = self._block, [self._block.arrays[name] for name in names]
+        if self._offset % BOX == 0:
+            found = block.mover.load(
+                arrays, block.rows[reordered], self._block_first + self._offset
+            )
+            block.loaded |= zip(names, found, strict=True)
+        first = self._offset % BOX // FRAGMENT_COLUMNS * PAIRS
+        return [widened(block.loaded[n][first : first + PAIRS], block.arrays[n]) for n in names]
+
+    def store(self, results: Mapping[Columns, jax.Array], reordered: bool = False) -> None:
+        block, rows, whole_boxes = self._block, self._block.rows[reordered], []
+        for columns, fragments in by_array(results):
+            array = block.arrays[columns.name]
+            first = columns.first + columns.stride * (self._block_first + self._offset)
+            end = columns.first + columns.stride * block.product.columns
+            if len(fragments) == 2:
+                fragments = interleaving.interleaved(*fragments, lane=block.lane)
+            for number, values in enumerate(fragments):
+                column = first + number * FRAGMENT_COLUMNS
+                if array.ref.dtype.itemsize == 4:
+                    block.mover.store_float32(array, rows, column, end, values)
+                    continue
+                block.unsent.setdefault(columns, []).extend(rounded(values, array))
+                if len(block.unsent[columns]) * FRAGMENT_COLUMNS == PAIRS * BOX:
+                    box_first = column - (BOX - FRAGMENT_COLUMNS)
+                    whole_boxes.append((array, rows, box_first, end, block.unsent.pop(columns)))
+        for box in whole_boxes:
+            block.mover.store(*box)

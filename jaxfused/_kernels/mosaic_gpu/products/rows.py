@@ -1,0 +1,215 @@
+"""Moves a warp's 16 rows of a block between registers and global memory.
+
+In a fragment a thread has only two neighbouring columns, so its own accesses would waste most of
+each cache line. The 16-bit values therefore pass through a swizzled box in shared memory. On the
+other side of it, eight lanes take one row's 128 bytes, or the copy engine takes all 16 rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused._kernels.mosaic_gpu import assembly
+from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.products import copy_engine
+from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
+from jaxfused._kernels.mosaic_gpu.products.plan import BOX, ROW_BYTES, STAGING_BYTES, Plan
+from jaxfused._kernels.mosaic_gpu.products.ring import Thread, address
+from jaxfused._kernels.types import Index
+
+WARP_ROWS = 16
+PAIRS = REGISTERS // 2  # The registers of a fragment of 16-bit values.
+_SYNC = "bar.warp.sync -1;"
+_COMMIT = "cp.async.bulk.commit_group;"
+
+
+class Rows(NamedTuple):
+    """Where a thread's rows lie in an array. A row that does not exist is -1."""
+
+    in_fragment: Sequence[jax.Array]  # The two of which it has columns in a fragment.
+    in_lines: Sequence[jax.Array]  # The four of which it moves 16 bytes.
+    first: jax.Array | None  # The first of the warp's, if they are consecutive.
+    are_whole: jax.Array  # Whether all of the warp's exist.
+
+
+def rows_from(first: jax.Array, end: jax.Array, lane: jax.Array, order: Memory | None) -> Rows:
+    """A warp's rows from `first` on, or the rows that `order` maps those to."""
+
+    def located(row: jax.Array) -> jax.Array:
+        at = row if order is None else order.ref[jnp.minimum(row, order.ref.shape[0] - 1)]
+        return jnp.where(row < end, at, -1)
+
+    return Rows(
+        [located(first + (lane >> 2) + offset) for offset in range(0, WARP_ROWS, 8)],
+        [located(first + (lane >> 3) + offset) for offset in range(0, WARP_ROWS, 4)],
+        first if order is None else None,
+        first + WARP_ROWS <= end,
+    )
+
+
+def _vector(name: str, number: int) -> str:
+    return "{" + ", ".join(f"{name}{4 * number + i}" for i in range(4)) + "}"
+
+
+def _row_address(array: Memory, row: str) -> str:
+    """Sets `at` from `base`. The product has 64 bits, so an array may have any size."""
+    row_bytes = array.ref.shape[-1] * array.ref.dtype.itemsize
+    return f"mad.wide.u32 at, {row}, {row_bytes}, base;"
+
+
+def rounded(values: jax.Array, array: Memory) -> list[jax.Array]:
+    """A fragment as registers that each have two values of the array's 16-bit dtype."""
+    rounding = f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
+    lines = [f"{rounding} $out{n}, $values{2 * n + 1}, $values{2 * n};" for n in range(PAIRS)]
+    return assembly.run("\n".join(lines), [assembly.scalar("int32")] * PAIRS, values=values)
+
+
+def widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
+    """The inverse of `rounded`."""
+    lines, type_ = [".reg .b16 low, high;"], PTX_TYPES[array.ref.dtype]
+    for n in range(PAIRS):
+        lines.append(f"mov.b32 {{low, high}}, $pairs{n};")
+        lines.append(f"cvt.f32.{type_} $out{2 * n}, low; cvt.f32.{type_} $out{2 * n + 1}, high;")
+    return assembly.run("\n".join(lines), [assembly.fragment("float32")], pairs=pairs)[0]
+
+
+class Mover:
+    """A warp's way to global memory. It uses its boxes in turn, for one block."""
+
+    def __init__(self, plan: Plan, staging: jax.Ref, thread: Thread, warpgroup: jax.Array) -> None:
+        self._plan, self._staging, self._lane = plan, staging, thread.lane
+        self._warp, self._uses = 4 * warpgroup + thread.warp, 0
+        lane, base = thread.lane, address(staging) + self._warp * (plan.staging * STAGING_BYTES)
+        # `stmatrix` and `ldmatrix` move 16 columns, and take the address of 8 from each lane.
+        matrix_piece = (lane >> 4) ^ (lane & 7)
+        self._matrices = [
+            base + (lane & 15) * ROW_BYTES + (matrix_piece ^ 2 * number) * 16 for number in range(4)
+        ]
+        self._lines = []
+        for offset in range(0, WARP_ROWS, 4):
+            row = (lane >> 3) + offset
+            self._lines.append(base + row * ROW_BYTES + ((lane ^ row) & 7) * 16)
+
+    def _next_box(self) -> int:
+        """Wait until nothing reads the next box any more, and return its number."""
+        boxes = self._plan.staging
+        if self._plan.bulk_stores:
+            # Every use commits a group of copies. The previous block may have ended on any box.
+            pending = boxes - 1 if self._uses else 0
+            assembly.run("cp.async.bulk.wait_group.read $pending;", pending=pending)
+        assembly.run(_SYNC)
+        self._uses += 1
+        return (self._uses - 1) % boxes
+
+    def store(
+        self, array: Memory, rows: Rows, column: Index, end: int, pairs: Sequence[jax.Array]
+    ) -> None:
+        """Write 64 rounded columns from `column` on, as far as they are before `end`."""
+        box, lines = self._next_box(), []
+        for number in range(4):
+            to, own = f"[$to{number}+{box * STAGING_BYTES}]", _vector("$pairs", number)
+            lines.append(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {to}, {own};")
+        assembly.run("\n".join(lines), pairs=pairs, to=self._matrices)
+
+        def by_lanes() -> None:
+            self._store_lines(array, rows, column, end, box)
+
+        if rows.first is None or not self._plan.bulk_stores:
+            by_lanes()
+        else:
+            corner = rows.first, column
+
+            def by_the_engine() -> None:
+                assembly.run(f"fence.proxy.async.shared::cta; {_SYNC}")
+                copy_engine.store(self._staging.at[self._warp, box], array, corner)
+
+            lax.cond(rows.are_whole & (column + BOX <= end), by_the_engine, by_lanes)
+        if self._plan.bulk_stores:
+            assembly.run(_COMMIT)
+
+    def _store_lines(self, array: Memory, rows: Rows, column: Index, end: int, box: int) -> None:
+        lines = [".reg .pred inside, exists; .reg .b32 v<16>; .reg .b64 base, at;", _SYNC]
+        for row in range(4):
+            lines.append(
+                f"ld.shared.v4.b32 {_vector('v', row)}, [$lines{row}+{box * STAGING_BYTES}];"
+            )
+        lines.append(f"setp.lt.s32 inside, $column, {end};")
+        lines.append("mad.wide.u32 base, $column, 2, $array;")
+        for row in range(4):
+            lines.append(f"setp.ge.and.s32 exists, $rows{row}, 0, inside;")
+            lines.append(_row_address(array, f"$rows{row}"))
+            lines.append(f"@exists st.global.v4.b32 [at], {_vector('v', row)};")
+        column += (self._lane & 7) * 8
+        assembly.run(
+            "\n".join(lines), array=array, rows=rows.in_lines, column=column, lines=self._lines
+        )
+
+    def store_float32(
+        self, array: Memory, rows: Rows, column: Index, end: int, values: jax.Array
+    ) -> None:
+        """Write one fragment. Four lanes' float32 values fill a sector, so they need no box."""
+        lines = [".reg .pred has_row, exists; .reg .b64 base, at;"]
+        lines.append("mad.wide.u32 base, $column, 4, $array;")
+        for half in range(2):
+            lines.append(f"setp.ge.s32 has_row, $rows{half}, 0;")
+            lines.append(_row_address(array, f"$rows{half}"))
+            for piece in range(REGISTERS // 4):
+                register = 4 * piece + 2 * half
+                pair = f"{{$values{register}, $values{register + 1}}}"
+                lines.append(f"setp.lt.and.s32 exists, $column, {end - 8 * piece}, has_row;")
+                lines.append(f"@exists st.global.v2.f32 [at+{32 * piece}], {pair};")
+        column += (self._lane & 3) * 2
+        assembly.run(
+            "\n".join(lines), array=array, rows=rows.in_fragment, column=column, values=values
+        )
+
+    def prefetch(self, array: Memory, rows: Rows, column: Index, count: int) -> None:
+        """Bring `count` columns of the rows into the L2 cache, a line for each lane."""
+        own = column + (self._lane & 7) * BOX
+        inside = own < jnp.minimum(column + count, array.ref.shape[1])
+        lines = [".reg .pred exists; .reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
+        for row in range(4):
+            lines.append(f"setp.ge.and.s32 exists, $rows{row}, 0, $inside;")
+            lines.append(_row_address(array, f"$rows{row}"))
+            lines.append("@exists prefetch.global.L2 [at];")
+        assembly.run("\n".join(lines), array=array, rows=rows.in_lines, column=own, inside=inside)
+
+    def load(self, arrays: Sequence[Memory], rows: Rows, column: Index) -> list[list[jax.Array]]:
+        """64 columns of each array, still rounded. Entries that do not exist repeat others."""
+        # All the reads are on their way before the first is needed.
+        in_lines = [self._load_lines(array, rows, column) for array in arrays]
+        return [self._transposed(own) for own in in_lines]
+
+    def _load_lines(self, array: Memory, rows: Rows, column: Index) -> list[jax.Array]:
+        lines = [".reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
+        for row in range(4):
+            lines.append(_row_address(array, f"$rows{row}"))
+            lines.append(f"ld.global.nc.L1::no_allocate.v4.b32 {_vector('$out', row)}, [at];")
+        return assembly.run(
+            "\n".join(lines),
+            [assembly.scalar("int32")] * 16,
+            array=array,
+            rows=[jnp.maximum(row, 0) for row in rows.in_lines],
+            column=jnp.minimum(column + (self._lane & 7) * 8, array.ref.shape[1] - 8),
+        )
+
+    def _transposed(self, in_lines: Sequence[jax.Array]) -> list[jax.Array]:
+        offset, lines = self._next_box() * STAGING_BYTES, []
+        for row in range(4):
+            lines.append(f"st.shared.v4.b32 [$lines{row}+{offset}], {_vector('$values', row)};")
+        lines.append(_SYNC)
+        for number in range(4):
+            own, source = _vector("$out", number), f"[$matrices{number}+{offset}]"
+            lines.append(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {own}, {source};")
+        if self._plan.bulk_stores:
+            lines.append(_COMMIT)
+        return assembly.run(
+            "\n".join(lines),
+            [assembly.scalar("int32")] * 16,
+            values=in_lines,
+            lines=self._lines,
+            matrices=self._matrices,
+        )

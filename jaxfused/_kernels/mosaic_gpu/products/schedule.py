@@ -1,0 +1,110 @@
+"""Lists the blocks of each program, in jnp, since the groups' sizes are traced.
+
+The list has an item for each cluster's turn, and the clusters take the items round robin. An
+item's two blocks are neighbours that share a factor. Where a group has an odd number of such
+neighbours, the blocks left over pair up among themselves, and each loads its own factors. So no
+program idles at the end of a group.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused._kernels.matrices import groups
+from jaxfused._kernels.mosaic_gpu.products.plan import Plan
+from jaxfused._kernels.tiles.tiling import ceil_div
+from jaxfused._kernels.types import Index
+
+# Blocks that take their turns before the list moves on to the next shared factor. Those that run
+# at one time then find both of their factors in the L2 cache.
+_BAND = 16
+
+
+class Work(NamedTuple):
+    """One block of a program."""
+
+    first: jax.Array  # Its rows of the result. A block that only keeps its peer company has none.
+    end: jax.Array
+    column_block: jax.Array
+    matrix: jax.Array  # -1 if it has none.
+    start: jax.Array  # For an outer product, the first of its group's rows.
+    length: jax.Array  # Of the inner axis.
+    is_shared: jax.Array  # Whether its peer in the cluster needs one of the same factors.
+
+
+class Schedule(NamedTuple):
+    items: jax.Array  # How many there are, with shape (1,).
+    table: jax.Array  # (items, programs of a cluster, 8) holds the fields of `Work`.
+
+
+class _Places(NamedTuple):
+    """Where each item's blocks lie in their group's grid, of which `paired` is one axis."""
+
+    group: jax.Array
+    paired: jax.Array
+    other: jax.Array
+    is_shared: jax.Array
+    is_spare: jax.Array
+
+
+def _places(
+    paired: jax.Array, other: int, most_blocks: int, cluster: int
+) -> tuple[jax.Array, _Places]:
+    """Lay out grids of `paired[g]` by `other` blocks. Returns the number of items too."""
+    counts = (paired * other + cluster - 1) // cluster
+    through = groups.running_sum(counts)
+    most_items = ceil_div(most_blocks + paired.size * (cluster - 1), cluster)
+    items = jnp.arange(most_items, dtype=jnp.int32)[:, None]
+    group = groups.group_of(through, items)
+    within = jnp.clip(items - (through - counts)[group], 0, jnp.maximum(counts[group] - 1, 0))
+    rank, pairs = jnp.arange(cluster, dtype=jnp.int32), paired[group] // cluster
+
+    band_pairs = _BAND // cluster
+    band, in_band = jnp.divmod(within, band_pairs * other)
+    height = jnp.clip(pairs - band * band_pairs, 1, band_pairs)
+    pair, across = band * band_pairs + lax.rem(in_band, height), lax.div(in_band, height)
+
+    is_shared = within < pairs * other
+    left_over = (within - pairs * other) * cluster + rank
+    return through[-1:], _Places(
+        group,
+        jnp.where(is_shared, pair * cluster + rank, pairs * cluster),
+        jnp.where(is_shared, across, jnp.minimum(left_over, other - 1)),
+        is_shared,
+        ~is_shared & (left_over >= other),
+    )
+
+
+def _table(*fields: Index) -> jax.Array:
+    """Eight fields make an entry one sector of the cache."""
+    padded = jnp.broadcast_arrays(*fields, 0)
+    return jnp.stack([field.astype(jnp.int32) for field in padded], axis=-1)
+
+
+def for_rows(
+    plan: Plan, edges: jax.Array, matrices: jax.Array, rows: int, across: int, length: int
+) -> Schedule:
+    """For a `RowProduct` of `across` blocks of columns. A group without a matrix has -1."""
+    down = (jnp.diff(edges) + (plan.rows - 1)) // plan.rows
+    most_blocks = groups.most_tiles(rows, down.size, plan.rows) * across
+    count, at = _places(down, across, most_blocks, plan.cluster)
+    first, matrix = edges[at.group] + at.paired * plan.rows, matrices[at.group]
+    end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, edges[at.group + 1]))
+    lengths = jnp.where(matrix < 0, 0, length)
+    return Schedule(count, _table(first, end, at.other, matrix, 0, lengths, at.is_shared))
+
+
+def for_outer(plan: Plan, edges: jax.Array, height: int, width: int) -> Schedule:
+    """For an `OuterProduct`, whose results of `height` rows lie below one another."""
+    turns = groups.largest_first(edges)
+    down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
+    paired, other = (across, down) if plan.shares_left else (down, across)
+    each = jnp.full(turns.group.size, paired, jnp.int32)
+    count, at = _places(each, other, each.size * down * across, plan.cluster)
+    row, column = (at.other, at.paired) if plan.shares_left else (at.paired, at.other)
+    start, stop, matrix = (field[at.group] for field in turns)
+    first = matrix * height + row * plan.rows
+    end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, (matrix + 1) * height))
+    return Schedule(count, _table(first, end, column, matrix, start, stop - start, at.is_shared))
