@@ -122,7 +122,7 @@ def test_64_bit_operands_where_compiling_comes_after_the_x64_context():
 
 
 @pytest.mark.parametrize("value", ["1", "true"])
-def test_the_switch_that_once_turned_it_on_still_does(value, monkeypatch):
+def test_setting_the_switch_to_1_keeps_the_kernels(value, monkeypatch):
     monkeypatch.setenv("JAXFUSED_PARTITION", value)
     found = check_on_mesh(NORM, fused_program(NORM, "interpret"), cpu_mesh(AUTO), ROWS)
     assert found == {"all-reduce": 1}
