@@ -42,7 +42,7 @@ class Declaration:
     discourages: Callable[..., str | None] = _never
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
-    clusters_from: Any = None
+    clusters_from: "Callable[[RowCall], int] | None" = None
     hopper: "ProductKernels | None" = None  # A matrix product that Mosaic GPU can run on Hopper.
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.dispatch.all_ops import DIFFERENTIABLE, DIFFERENTIABLE_FUNCTIONS
-from tests.dispatch.ops import unless_typical
+from tests.dispatch.ops import for_typical, unless_typical
 from tests.dispatch.programs import floats, with_operands
 from tests.support import KERNEL, assert_close
 
@@ -87,7 +87,8 @@ def assert_derivative_close(actual, wanted):
     assert_close(actual, wanted, slack=10, size=10.0)
 
 
-@cases(jacfwd, also=[jvp, linearize])
+@pytest.mark.parametrize("derivative", [jacfwd, jvp, linearize])
+@for_typical(DIFFERENTIABLE)
 def test_forward_mode(op, derivative):
     gradient, _ = plain_gradient_and_hessian(op)
     assert_derivative_close(differentiate(op, derivative), gradient @ DIRECTION)

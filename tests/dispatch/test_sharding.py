@@ -77,7 +77,7 @@ def test_explicit_results_and_gradients_are_sharded_like_the_operands(op):
 
 
 @pytest.mark.parametrize("check_vma", [True, False], ids=["check_vma", "no_check_vma"])
-@for_each(ROW_WISE)
+@for_typical(ROW_WISE)
 def test_inside_shard_map(op, check_vma):
     # Only the batch is split: inside a shard_map, a causal softmax sees its own queries alone.
     layout = {"b": ("data", "model")}

@@ -20,9 +20,13 @@ from tests.support import KERNEL
 pytestmark = pytest.mark.usefixtures("exact_products")
 
 
-def each_operand_of(ops, marks=lambda op: ()):
+def unless_typical_or_first(op, position):
+    return unless_typical(op) if position else ()
+
+
+def each_operand_of(ops, marks):
     cases = [
-        pytest.param(op, position, id=f"{op.id}-{position}", marks=marks(op))
+        pytest.param(op, position, id=f"{op.id}-{position}", marks=marks(op, position))
         for op in ops
         for position in range(len(op.operands))
     ]
@@ -47,7 +51,7 @@ def test_gradient_of_nested_vmap_over_first_and_last_axes(op):
     assert_same(jax.jit(with_gradients(op, nested))(*inputs), wanted)
 
 
-@each_operand_of(OPS)
+@each_operand_of(OPS, unless_typical_or_first)
 def test_per_example_gradients_with_one_operand_batched(op, position):
     """The operands that are shared, a scale for one, still get a gradient for each example."""
     examples, inputs, in_axes = batch_one_operand(op, position)
@@ -55,7 +59,7 @@ def test_per_example_gradients_with_one_operand_batched(op, position):
     assert_same(actual, stack([expected(op, example) for example in examples]))
 
 
-@each_operand_of([op for op in OPS if len(op.differentiable) > 1], unless_typical)
+@each_operand_of([op for op in OPS if len(op.differentiable) > 1], lambda op, _: unless_typical(op))
 def test_gradient_of_vmap_sums_over_the_examples_that_share_an_operand(op, position):
     examples, inputs, in_axes = batch_one_operand(op, position)
     results, gradients = stack([expected(op, example) for example in examples])
