@@ -18,6 +18,7 @@ nav:
       - design.md
       - contributing.md
       - adding-a-row-op.md
+      - adding-a-matrix-op.md
 
 theme:
   name: material

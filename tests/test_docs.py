@@ -123,6 +123,10 @@ def test_the_guide_to_a_row_op(implementation, monkeypatch):
         harness.check(record.function, implementation, **record.arguments(x))
 
 
+def test_the_guide_to_a_matrix_op(implementation, exact_products, monkeypatch):
+    follow_guide("docs/adding-a-matrix-op.md", monkeypatch)["test_dense_relu"](implementation)
+
+
 def test_readme(capsys):
     names = run("README.md")
     assert float(names["value"]) == pytest.approx(np.log(names["VOCABULARY"]), rel=0.01)
