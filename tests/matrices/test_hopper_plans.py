@@ -110,7 +110,9 @@ def test_the_other_products_lower():
 
 
 def first_product(rows, inner, outer, groups, dtype="bfloat16", **options):
-    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((rows, inner), (groups, inner, outer))]
+    types = [
+        jax.ShapeDtypeStruct(shape, dtype) for shape in ((rows, inner), (groups, inner, outer))
+    ]
     sizes = jax.ShapeDtypeStruct((groups,), "int32")
     with abstract_h100():
         return jaxfused.explain(functools.partial(jaxfused.ragged_dot, **options), *types, sizes)[0]
@@ -126,7 +128,10 @@ def test_it_is_the_default_for_large_products_of_any_size(shape):
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
-        ((65_536, 2048, 768, 128, "float32"), "bfloat16 and float16, and these factors are float32"),
+        (
+            (65_536, 2048, 768, 128, "float32"),
+            "bfloat16 and float16, and these factors are float32",
+        ),
         ((65_536, 2044, 768, 128), "whole 16 bytes, and lhs has 2044 columns"),
         ((65_536, 2048, 772, 128), "whole 16 bytes, and out has 772 columns"),
         ((512, 2048, 768, 128), "so few rows for each matrix"),

@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Arrays, RowCall
-from jaxfused._kernels.mosaic_gpu import ptx, tiling
+from jaxfused._kernels.mosaic_gpu import tiling
 from jaxfused._kernels.mosaic_gpu.exchange import BLOCK_AXIS, Exchange, scratch_types
+from jaxfused._kernels.mosaic_gpu.operands import as_bytes
 from jaxfused._kernels.mosaic_gpu.span import Refs, Span, for_each_chunk
 from jaxfused._kernels.mosaic_gpu.tile import ClusterTile, chunk_layout, exp_is_cheap
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster
@@ -112,4 +113,4 @@ def _flat(call: RowCall, name: str, array: jax.Array) -> jax.Array:
     array = array.reshape(-1)
     if tiling.is_ragged(call) and not (call.is_full_size(name) or call.is_per_row(name)):
         array = jnp.tile(array, tiling.alignment(call))
-    return ptx.as_bytes(array) if array.dtype == bool else array
+    return as_bytes(array) if array.dtype == bool else array

@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import RowCall
-from jaxfused._kernels.mosaic_gpu import ptx, tiling
+from jaxfused._kernels.mosaic_gpu import tiling
+from jaxfused._kernels.mosaic_gpu.operands import prefetch
 from jaxfused._kernels.mosaic_gpu.tiling import Cluster
 from jaxfused._kernels.tiles.layout import Layout
 from jaxfused._kernels.tiles.rows import round_up
@@ -119,7 +120,7 @@ class Span:
 
     def prefetch(self, names: Sequence[str]) -> None:
         for name in names:
-            ptx.prefetch(self._global(name, 0, self.cluster.span))
+            prefetch(self._global(name, 0, self.cluster.span))
 
     def send_chunk(self, names: Sequence[str], number: int | jax.Array, length: int) -> None:
         """Start to store a chunk. A column that two blocks hold is stored twice, alike."""
