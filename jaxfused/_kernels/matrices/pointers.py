@@ -180,7 +180,7 @@ class _Block:
         return widen(self.program.read(name, self.rows_to_read(reordered).at))[:, None]
 
     def store_per_row(self, name: str, values: jax.Array) -> None:
-        program, rows = self.program, self.rows(reordered=self.product.slots is not None)
+        program, rows = self.program, self.rows(self.product.reorders)
         at = program.offset(self.column_block) * program.arrays[name].shape[1] + rows.at
         program.write(name, at, rows.exist, values.reshape(-1))
 

@@ -102,10 +102,10 @@ class RowProduct:
     # With this many slots for a token, row `r` is gathered from the left factor's row
     # `order[r] // slots`.
     slots: int | None = None
-    # Further results, each a float32 for every block of columns and every row. Where the rows are
-    # gathered, these are reordered.
+    # Further results, each a float32 for every block of columns and every row.
     per_block: tuple[str, ...] = ()
-    loads: tuple[str, ...] = ()  # The arrays whose reordered rows the epilogue loads.
+    loads: tuple[str, ...] = ()  # The arrays whose strips the epilogue loads.
+    reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
 
     @property

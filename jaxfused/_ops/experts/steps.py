@@ -8,6 +8,10 @@ products work on rows, which are the pairs sorted by expert. These operands say 
 - Group `g` has the rows from `edges[g]` to `edges[g + 1]`.
 - `matrices[g]` is the matrix of group `g`. Without that operand, it is matrix `g`.
 
+A step that works `by_pair` has the pre-activations and `dweights` in the order of the pairs, in
+which they mean the same however a mesh has split the tokens. Otherwise it has them in the order of
+the rows, and `order` may then list only some of the pairs.
+
 The kernels leave the rows outside all groups unwritten, so no later step may read those.
 """
 
@@ -45,8 +49,7 @@ def _by_pair(rows: jax.Array, order: jax.Array) -> jax.Array:
 class Hidden(Step):
     """The experts' first products and their gating. Each row gathers its token from `x`.
 
-    If it `saves`, the pre-activations `pre_gate` and `pre_up` are results too. They are in the
-    order of the pairs, so that they mean the same however a mesh has split the tokens.
+    If it `saves`, the pre-activations `pre_gate` and `pre_up` are results too.
     """
 
     precision: lax.Precision
@@ -54,6 +57,7 @@ class Hidden(Step):
     layout: Layout
     slots: Size
     saves: bool
+    by_pair: bool = True
 
     kernels = products.HIDDEN
 
@@ -83,7 +87,8 @@ class Hidden(Step):
         results = {"hidden": hidden.astype(x.dtype)}
         if self.saves:
             for name, values in zip(layout.projections, pre_activations, strict=True):
-                results[f"pre_{name}"] = _by_pair(values.astype(x.dtype), order)
+                saved = values.astype(x.dtype)
+                results[f"pre_{name}"] = _by_pair(saved, order) if self.by_pair else saved
         return results
 
 
@@ -100,6 +105,7 @@ class HiddenGradient(Step):
     layout: Layout
     slots: Size
     weighs: bool
+    by_pair: bool = True
 
     kernels = products.HIDDEN_GRADIENT
 
@@ -116,8 +122,10 @@ class HiddenGradient(Step):
         unweighted = grouped(
             rows, down, edges, self.precision, transposed=not layout.transpose_down
         )
-        real = jnp.where(jnp.arange(order.shape[0]) < edges[-1], order, -1)
-        pre_activations = (widen(take_rows(saved[f"pre_{n}"], real)) for n in layout.projections)
+        numbers = jnp.arange(order.shape[0], dtype=jnp.int32)
+        real = jnp.where(numbers < edges[-1], order, -1)
+        at = real if self.by_pair else jnp.where(real < 0, -1, numbers)
+        pre_activations = (widen(take_rows(saved[f"pre_{n}"], at)) for n in layout.projections)
         hidden, *slopes = self.gating.with_slopes(*pre_activations)
         own_weights = take_rows(weights[:, None], real).astype(hidden.dtype)
 
@@ -128,7 +136,8 @@ class HiddenGradient(Step):
         results = {f"dpre_{name}": g for name, g in zip(layout.stored, gradients, strict=True)}
         results["hidden"] = hidden * own_weights if self.weighs else hidden
         rounded = {name: values.astype(dy.dtype) for name, values in results.items()}
-        return rounded | {"dweights": _by_pair((unweighted * hidden).sum(1), order)}
+        dweights = (unweighted * hidden).sum(1)
+        return rounded | {"dweights": _by_pair(dweights, order) if self.by_pair else dweights}
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Block:
             array=self.arrays[name],
             block=self.column_block,
             rows_in_all=self.arrays[name].ref.shape[1],
-            rows=self.rows[self.product.slots is not None].in_fragment,
+            rows=self.rows[self.product.reorders].in_fragment,
             stores=self.lane & 3 == 0,
             values=values,
         )

@@ -185,7 +185,7 @@ class _Consumer:
             rows[slab][True] = rows_from(own, work.end, lane, order)
             for name in product.loads:
                 column = work.column_block * plan.columns
-                mover.prefetch(arrays[name], rows[slab][True], column, plan.columns)
+                mover.prefetch(arrays[name], rows[slab][product.reorders], column, plan.columns)
 
         if plan.ping_pong:
             # The first warpgroup's first turn is the phase before the barrier's first.

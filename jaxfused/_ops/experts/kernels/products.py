@@ -24,7 +24,7 @@ def _hidden(call: Call) -> RowProduct:
             for name, total, bias in zip(layout.projections, strip.totals, biases, strict=True):
                 values = total + strip.per_column(bias) if block.has(bias.name) else total
                 if block.has(f"pre_{name}"):
-                    strip.store({Columns(f"pre_{name}"): values}, reordered=True)
+                    strip.store({Columns(f"pre_{name}"): values}, call.options["by_pair"])
                 pre_activations.append(values)
             hidden, *_ = call.options["gating"].in_a_kernel(block.math, *pre_activations)
             strip.store({Columns("hidden"): hidden})
@@ -49,7 +49,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         weights = block.per_row("weights", reordered=True)
         for strip in block.strips():
             [unweighted] = strip.totals
-            pre_activations = strip.load(*saved, reordered=True)
+            pre_activations = strip.load(*saved, reordered=call.options["by_pair"])
             hidden, *slopes = call.options["gating"].in_a_kernel(block.math, *pre_activations)
             # dy . (hidden @ down) is (dy @ down.T) . hidden, so no expert's result need be kept.
             block.add_per_row("dweights", strip.before(width, unweighted * hidden, 0))
@@ -68,6 +68,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         slots=call.options["slots"],
         per_block=("dweights",),
         loads=saved,
+        reorders=call.options["by_pair"],
         has_long_epilogue=True,
     )
 
