@@ -87,7 +87,9 @@ _with_backward_op.defvjp(_forward, _backward)
 def _unbroadcast(gradient: jax.Array, primal: ShapedArray) -> jax.Array:
     """Sum, cast and reshard a gradient to the type of its primal."""
     axes = [axis for axis, size in enumerate(primal.shape) if gradient.shape[axis] != size]
-    gradient = gradient.sum(axes, keepdims=True).astype(primal.dtype)
+    if axes:
+        gradient = gradient.sum(axes, keepdims=True)
+    gradient = gradient.astype(primal.dtype)
     if jax.typeof(gradient).sharding.spec == primal.sharding.spec:
         return gradient
     return jax.sharding.reshard(gradient, primal.sharding)
