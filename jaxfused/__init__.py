@@ -5,8 +5,10 @@ from jaxfused._ops.experts.layer import mixture_of_experts
 from jaxfused._ops.experts.pairs import combine, dispatch
 from jaxfused._ops.experts.ragged_dot import ragged_dot
 from jaxfused._ops.loss_head.cross_entropy import linear_cross_entropy
+from jaxfused._ops.loss_head.distillation import linear_distillation_loss
 from jaxfused._ops.loss_head.log_probs import linear_log_probs
 from jaxfused._ops.losses.cross_entropy import softmax_cross_entropy_with_integer_labels
+from jaxfused._ops.losses.distillation import distillation_loss
 from jaxfused._ops.losses.log_probs import LogProbs, log_probs
 from jaxfused._ops.norms.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxfused._ops.norms.rope import rms_norm_rope
@@ -26,9 +28,11 @@ __all__ = [
     "combine",
     "dispatch",
     "dispatch_plan",
+    "distillation_loss",
     "explain",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_log_probs",
     "log_probs",
     "log_softmax",

@@ -13,6 +13,7 @@ from jaxfused._kernels.tiles.pallas import PallasProgram, pallas_call
 
 _INSTRUCTIONS: dict[str, Callable[..., jax.Array]] = {
     machine.FAST_EXP2: jnp.exp2,
+    machine.FAST_LOG2: jnp.log2,
     machine.FAST_RECIPROCAL: jnp.reciprocal,
     machine.ROUNDED_PRODUCT: lambda a, b: unfused(a * b),
 }

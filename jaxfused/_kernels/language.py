@@ -64,8 +64,9 @@ class MaskedOperand:
 class Tile(Protocol):
     """The rows that one program works on at a time.
 
-    A cluster lacks `pick`, `instruction`, `moments`, the extra terms of `exp_sums`, and a chunk's
-    `columns` and `inside`. A body that uses any of them fails there while it is traced.
+    A cluster lacks `pick`, `instruction`, `moments`, the extra sums of `exp_sums` and
+    `paired_sums`, and a chunk's `columns` and `inside`. A body that uses any of them fails there
+    while it is traced.
     """
 
     call: RowCall
@@ -82,6 +83,12 @@ class Tile(Protocol):
 
     def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
         """The exponential. It is within 1e-5 if `cheap` or if the input has half precision."""
+
+    def exp2(self, x: jax.Array) -> jax.Array:
+        """`2**x`, within 3e-7 of itself."""
+
+    def log2(self, x: jax.Array) -> jax.Array:
+        """The binary logarithm, within 3e-7 of itself or of 1. It is exactly 0 at 1."""
 
     def instruction(self, name: str, *operands: Scalar) -> jax.Array:
         """One of the PTX instructions that `tiles/machine.py` names."""
@@ -106,6 +113,13 @@ class Tile(Protocol):
         """The row's peak, the sum of `exp(scale * gap)`, and that sum under `gap = logits - peak`.
 
         `scale` is positive, with one value a row. `logits` must be `-inf` past the row's end.
+        """
+
+    def paired_sums(self, first: str, second: str, scale: float, *, lead: bool = False) -> Values:
+        """The peaks of two operands, and then each one's sum of `exp2(scale * gap)`, in one pass.
+
+        A gap is an element less its operand's peak. With `lead`, the first sum follows once more,
+        under the weight of the first gap less the second. Equal operands have equal sums.
         """
 
     def recall(self, logits: Callable[[Chunk], jax.Array], chunk: Chunk) -> jax.Array:

@@ -239,10 +239,10 @@ def flag(name: str, value: object) -> bool:
     return bool(_static(name, value, "bool", (jnp.bool_, jnp.integer)))
 
 
-def softcap(value: object) -> float | None:
-    result = None if value is None else number("softcap", value)
+def softcap(value: object, name: str = "softcap") -> float | None:
+    result = None if value is None else number(name, value)
     if result is not None and result <= 0:
-        raise ValueError(f"softcap is {result}. It must be positive, or None for no cap.")
+        raise ValueError(f"{name} is {result}. It must be positive, or None for no cap.")
     return result
 
 

@@ -59,11 +59,15 @@ def _losses(n: int) -> Iterator[Case]:
     cross_entropy = jaxfused.softmax_cross_entropy_with_integer_labels
     yield Case("cross_entropy", cross_entropy, plain.cross_entropy, (logits, labels))
     yield _case("log_probs", plain.log_probs, logits, labels, temperature=0.7)
+    teacher_logits = normal(32 * n, 32768, seed=1)
+    yield _case("distillation_loss", plain.distillation_loss, logits, teacher_logits, beta=0.5)
 
     x, kernel = normal(256 * n, 64), normal(64, 4096, seed=1) / 8
     labels = integers(256 * n, below=4096)
     yield _case("linear_cross_entropy", plain.linear_cross_entropy, x, kernel, labels)
     yield _case("linear_log_probs", plain.linear_log_probs, x, kernel, labels, temperature=0.7)
+    teacher = normal(256 * n, 128, seed=2), normal(128, 4096, seed=3) / 8
+    yield _case("linear_distillation_loss", plain.linear_distillation_loss, x, kernel, *teacher)
 
 
 def _selections(n: int) -> Iterator[Case]:
@@ -72,7 +76,10 @@ def _selections(n: int) -> Iterator[Case]:
     # The best 50 logits are nearly equal, so these two options together keep only the best one,
     # which neither would do alone. The token then does not depend on the random numbers.
     key = np.zeros(2, np.uint32)
-    yield _case("sample", plain.sample, key, logits, top_k=50, top_p=0.01)
+    fused = functools.partial(jaxfused.sample, top_k=50, top_p=0.01, return_log_prob=True)
+    yield Case(
+        "sample", fused, functools.partial(plain.sample, top_k=50, top_p=0.01), (key, logits)
+    )
 
     yield _case("top_k_routing", plain.top_k_routing, untied(512 * n, 256), k=8)
     indices = integers(512 * n, 8, below=256)

@@ -56,11 +56,29 @@ def linear_log_probs(
     return log_probs(x @ kernel, labels, temperature)
 
 
-def sample(key: Array, logits: Array, top_k: int, top_p: float) -> Array:
+def _divergence(p: Array, q: Array) -> Array:
+    return (p * jnp.log(p / q)).sum(-1)
+
+
+def distillation_loss(logits: Array, teacher_logits: Array, beta: float) -> Array:
+    student, teacher = jax.nn.softmax(logits), jax.nn.softmax(teacher_logits)
+    mixture = beta * teacher + (1 - beta) * student
+    return beta * _divergence(teacher, mixture) + (1 - beta) * _divergence(student, mixture)
+
+
+def linear_distillation_loss(
+    x: Array, kernel: Array, teacher_x: Array, teacher_kernel: Array
+) -> Array:
+    student, teacher = jax.nn.softmax(x @ kernel), jax.nn.softmax(teacher_x @ teacher_kernel)
+    return _divergence(teacher, student).mean()
+
+
+def sample(key: Array, logits: Array, top_k: int, top_p: float) -> tuple[Array, Array]:
     ranked = -jnp.sort(-logits)
     masses = jax.nn.softmax(ranked, where=ranked >= ranked[:, top_k - 1 : top_k])
     least = jnp.where(masses.cumsum(-1) - masses < top_p, ranked, jnp.inf).min(-1, keepdims=True)
-    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+    tokens = jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+    return tokens, _at_labels(jax.nn.log_softmax(logits), tokens)
 
 
 def top_k_routing(logits: Array, k: int) -> tuple[Array, Array]:

@@ -63,10 +63,10 @@ def plain_combine(rows, weights, indices):
     return jnp.where(((indices >= 0) & (indices < EXPERTS))[..., None], own, 0).sum(1)
 
 
-def in_chunks(*arguments, **options):
-    """The loss as it runs on many tokens, with its gradients made in the forward pass."""
+def in_chunks(loss, *arguments, **options):
+    """A loss as it runs on many tokens, with its gradients made in the forward pass."""
     with mock.patch.object(head, "ON_A_GPU", head.Chunking(32, 0)):
-        return jaxfused.linear_cross_entropy(*arguments, **options)
+        return loss(*arguments, **options)
 
 
 def _scaled(fn):
@@ -79,7 +79,13 @@ _MATRIX_OPS = [
         "linear_cross_entropy",
         "linear_cross_entropy",
         lambda x, kernel, labels, bias, weights, **how: in_chunks(
-            x, kernel, labels, bias=bias, weights=1 + weights * weights, **how
+            jaxfused.linear_cross_entropy,
+            x,
+            kernel,
+            labels,
+            bias=bias,
+            weights=1 + weights * weights,
+            **how,
         ),
         lambda x, kernel, labels, bias, weights: jnp.average(
             plain_losses(x, kernel, labels, bias), weights=1 + weights * weights
@@ -104,6 +110,37 @@ _MATRIX_OPS = [
         lambda x, kernel, labels, t: plain.log_probs(x @ kernel, labels, 1 + t * t),
         ("bqf", "fk", ("bq", labels), "q"),
         ("bq", "bq", "bq"),
+    ),
+    Op(
+        "linear_distillation_loss",
+        "linear_distillation_loss",
+        lambda x, kernel, teacher_x, teacher_kernel, bias, weights, **how: in_chunks(
+            jaxfused.linear_distillation_loss,
+            *(x, kernel, teacher_x / 4, teacher_kernel),
+            **dict(bias=bias, weights=1 + weights * weights, **how),
+        ),
+        lambda x, kernel, teacher_x, teacher_kernel, bias, weights: jnp.average(
+            plain.distillation_loss(x @ kernel + bias, teacher_x / 4 @ teacher_kernel),
+            weights=1 + weights * weights,
+        ),
+        ("bqf", "fk", "bqc", "ck", "k", "bq"),
+        ("",),
+    ),
+    Op(
+        "linear_distillation_rows",
+        "linear_distillation_loss",
+        functools.partial(
+            jaxfused.linear_distillation_loss,
+            beta=0.7,
+            reduction="none",
+            transpose_teacher_kernel=True,
+            teacher_softcap=2.0,
+        ),
+        lambda x, kernel, teacher_x, teacher_kernel: plain.distillation_loss(
+            x @ kernel, 2 * jnp.tanh(teacher_x @ teacher_kernel.T / 2), beta=0.7
+        ),
+        ("bqf", "fk", "bqc", "kc"),
+        ("bq",),
     ),
     Op(
         "ragged_dot",

@@ -142,6 +142,17 @@ OPS = [
         ("bqk", ("bq", labels), "q"),
         ("bq", "bq", "bq"),
     ),
+    *(
+        Op(
+            f"distillation_{kind}",
+            "distillation_loss",
+            functools.partial(jaxfused.distillation_loss, beta=beta, temperature=2.0),
+            functools.partial(plain.distillation_loss, beta=beta, temperature=2.0),
+            ("bqk", teacher),
+            ("bq",),
+        )
+        for kind, beta, teacher in [("reverse", 1.0, "qk"), ("mixed", 0.3, "bqk")]
+    ),
     Op(
         "routing_grouped",
         "top_k_routing",

@@ -47,6 +47,18 @@ def grouped_routing(logits, bias):
     return 2.5 * weights / weights.sum(-1, keepdims=True), indices
 
 
+def distillation_loss(logits, teacher_logits, beta=0.0, temperature=1.0):
+    student, teacher = (jax.nn.log_softmax(a / temperature) for a in (logits, teacher_logits))
+
+    def divergence(logs, other_logs):
+        return (jnp.exp(logs) * (logs - other_logs)).sum(-1)
+
+    if beta in (0, 1):
+        return divergence(student, teacher) if beta else divergence(teacher, student)
+    mixture = jnp.log(beta * jnp.exp(teacher) + (1 - beta) * jnp.exp(student))
+    return beta * divergence(teacher, mixture) + (1 - beta) * divergence(student, mixture)
+
+
 def cross_entropy(logits, labels):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
 

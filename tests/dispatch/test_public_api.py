@@ -17,12 +17,16 @@ SIGNATURES = {
     "DispatchPlan": "group_sizes, order, inverse_order",
     "LogProbs": "log_prob, entropy, logsumexp",
     "sample": "key, logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, "
-    "axis_name=None, implementation=None",
+    "return_log_prob=False, axis_name=None, implementation=None",
     "linear_cross_entropy": "x, kernel, labels, *, bias=None, transpose_kernel=False, "
     "weights=None, reduction='mean', ignore_index=None, label_smoothing=0.0, z_loss=0.0, "
     "softcap=None, axis_name=None, implementation=None",
     "linear_log_probs": "x, kernel, labels, *, bias=None, transpose_kernel=False, "
     "temperature=1.0, softcap=None, ignore_index=None, axis_name=None, implementation=None",
+    "linear_distillation_loss": "x, kernel, teacher_x, teacher_kernel, *, bias=None, "
+    "teacher_bias=None, transpose_kernel=False, transpose_teacher_kernel=False, softcap=None, "
+    "teacher_softcap=None, beta=0.0, temperature=1.0, weights=None, reduction='mean', "
+    "axis_name=None, implementation=None",
     "ragged_dot": "lhs, rhs, group_sizes, precision=None, preferred_element_type=None, "
     "group_offset=None, *, implementation=None",
     "dispatch": "x, plan, *, implementation=None",

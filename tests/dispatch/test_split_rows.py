@@ -29,7 +29,7 @@ from tests.support import assert_close, normal
 
 WITH_AXIS_NAME = [
     op for op in DIFFERENTIABLE_FUNCTIONS if "axis_name" in RECORDS[op.name].signature
-] + [BY_ID["log_probs_tempered"]]
+] + [BY_ID["log_probs_tempered"], BY_ID["distillation_mixed"]]
 GATHERS = {"top_k", "top_k_routing", "rms_norm_rope"}  # Candidates, or rows that are always short.
 each_implementation = pytest.mark.parametrize("implementation", ["xla", "interpret"])
 

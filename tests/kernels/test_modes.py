@@ -72,6 +72,7 @@ def test_rows_along_the_last_axis(case, kernel):
     ("cross_entropy", "bfloat16", (1, MANY), ODD, FORWARD, "split_by_warp streamed realigned"),
     ("smoothed_cross_entropy", "float32", (1, MANY), ALIGNED, FORWARD, "split streamed"),
     ("tempered_log_probs", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
+    ("distillation_loss", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
     ("smoothed_cross_entropy", "float32", (1, MANY), ODD, FORWARD, "split streamed realigned"),
 )
 def test_rows_too_wide_for_one_step_a_span(case, kernel, monkeypatch):

@@ -84,6 +84,18 @@ def test_one_block_is_right_and_has_no_race(variant, dtype, width, interpret):
     assert not run_both_directions(interpret, variant, dtype, width)
 
 
+def test_two_rows_in_one_block(interpret):
+    shape = (1, ROWS, 8192 + 64)
+    op, arguments = VARIANTS["jensen_shannon"](normal(shape, "bfloat16", std=2))
+    arguments["teacher_logits"][0, 0] = arguments["logits"][0, 0]
+    forward, _ = planned_calls("jensen_shannon", "bfloat16", shape)
+    [expected], _ = oracle_of(op)(**arguments)
+    results, raced = interpret(forward, arguments)
+    assert_close(results["loss"][..., 0], expected.value)
+    assert results["loss"][0, 0] == 0
+    assert not raced
+
+
 def with_body(body, dtype="float32"):
     call, _ = planned_calls("softmax", dtype, (1, ROWS, 8192))
     return dataclasses.replace(call, kernels=dataclasses.replace(call.kernels, cluster_body=body))

@@ -22,6 +22,8 @@ MOST_WARPS = 32
 MOST_PROGRAMS = 2**31 - 1
 MOST_SHARED_BYTES = 227 * 1024
 # Past these a kernel spills its registers, and takes many seconds to compile.
+# These reduce nothing, so no program holds a statistic for each span.
+MAPPING = [f"{op}_backward" for op in ("cross_entropy", "distillation_loss", "log_probs", "top_k")]
 MOST_PER_THREAD = 64
 MOST_PER_PROGRAM = 2**15
 MOST_CHUNKS = 16
@@ -52,7 +54,7 @@ def assert_legal(call, tiling):
     else:
         assert (tiling.spans - 1) * tiling.span < call.width <= tiling.spans * tiling.span
     assert (tiling.partials or blocks) * tiling.spans * layout.count(layout.apart) <= MOST_PROGRAMS
-    if call.op not in ("cross_entropy_backward", "log_probs_backward", "top_k_backward"):
+    if call.op not in MAPPING:
         assert tiling.spans * tiling.rows <= MOST_PER_THREAD * 32 * tiling.warps
     if call.op.startswith("top_k"):
         assert not tiling.realigned

@@ -19,7 +19,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_RECIPROCAL, ROUNDED_PRODUCT
+from jaxfused._kernels.tiles.machine import FAST_EXP2, FAST_LOG2, FAST_RECIPROCAL, ROUNDED_PRODUCT
 from jaxfused._kernels.triton.source import triton_source
 
 # Triton's interpreter is global state, and XLA may run two callbacks at once.
@@ -33,7 +33,12 @@ _LIBDEVICE = {
     "erf": np.vectorize(math.erf),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
-_INSTRUCTIONS = {FAST_EXP2: np.exp2, FAST_RECIPROCAL: np.reciprocal, ROUNDED_PRODUCT: np.multiply}
+_INSTRUCTIONS = {
+    FAST_EXP2: np.exp2,
+    FAST_RECIPROCAL: np.reciprocal,
+    ROUNDED_PRODUCT: np.multiply,
+    FAST_LOG2: np.log2,
+}
 
 
 def _triton_dtype(dtype):

@@ -53,6 +53,7 @@ VARIANTS = {
     "tempered_log_probs": _with(
         "log_probs", lambda x: dict(temperature=0.5 + abs(normal(x.shape[1], seed=6)), softcap=5.0)
     ),
+    "jensen_shannon": _with("distillation_loss", lambda x: dict(beta=0.3, temperature=2.0)),
     "bias": _attention(_shared_bias),
     "capped_row_bias": _with("masked_softmax", lambda x: dict(_row_bias(x), softcap=5.0)),
     "capped": _attention(_from_logits),

@@ -8,7 +8,7 @@ import jax
 
 import jaxfused
 from tests.dispatch import plain
-from tests.ops import harness, norm_oracles, oracles, selection_oracles
+from tests.ops import distillation_oracle, harness, norm_oracles, oracles, selection_oracles
 from tests.ops.harness import check, coin_flips, integers
 from tests.support import normal
 
@@ -128,6 +128,13 @@ RECORDS = {
         _labelled,
         oracles.log_probs,
         plain.log_probs,
+    ),
+    "distillation_loss": Record(
+        jaxfused.distillation_loss,
+        f"logits, teacher_logits, *, beta=0.0, temperature=1.0, {_SPLIT}",
+        lambda x: dict(logits=x, teacher_logits=_residual(x)),
+        distillation_oracle.distillation_loss,
+        plain.distillation_loss,
     ),
 }
 

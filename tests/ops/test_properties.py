@@ -155,6 +155,16 @@ def test_log_probs(implementation, logits, data):
 
 
 @seeded
+@given(logits=arrays(), beta=st.sampled_from([0, 1, 0.5, 0.1, 0.8]), data=st.data())
+def test_distillation_loss(implementation, logits, beta, data):
+    rows = data.draw(shapes_broadcasting_to(logits.shape[:-1]))
+    teacher = normal((*rows, logits.shape[-1]), seed=data.draw(seeds), std=3)
+    options = data.draw(some_of(temperature=st.sampled_from([0.7, 4])))
+    arguments = dict(logits=logits, teacher_logits=teacher, beta=beta)
+    check(jaxfused.distillation_loss, implementation, **arguments, **options)
+
+
+@seeded
 @given(logits=arrays(), seed=seeds, data=st.data())
 def test_sample_draws_only_what_is_kept(implementation, logits, seed, data):
     rng, rows = np.random.default_rng(seed), logits.shape[:-1]

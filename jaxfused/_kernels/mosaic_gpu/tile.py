@@ -87,6 +87,12 @@ class ClusterTile:
     def exp(self, x: jax.Array, cheap: bool = False) -> jax.Array:
         return jnp.exp2(x * math.log2(math.e)) if exp_is_cheap(self.call) else jnp.exp(x)
 
+    def exp2(self, x: jax.Array) -> jax.Array:
+        return jnp.exp2(x)
+
+    def log2(self, x: jax.Array) -> jax.Array:
+        return jnp.log(x) * math.log2(math.e)
+
     def _fold(
         self, combine: Callable[[jax.Array, jax.Array], jax.Array], terms: Terms, neutral: float
     ) -> list[jax.Array]:
@@ -142,6 +148,26 @@ class ClusterTile:
         peak = functools.reduce(jnp.maximum, block_peaks)
         blocks = zip(block_peaks, block_masses, strict=True)
         return [peak, total(mass * self.exp(own - peak, cheap) for own, mass in blocks)]
+
+    def paired_sums(self, first: str, second: str, scale: float) -> list[jax.Array]:
+        def unwidened(chunk: _Chunk) -> list[jax.Array]:
+            return [chunk.load(n).astype(self.call.operands[n].dtype) for n in (first, second)]
+
+        lanes = self._fold(jnp.maximum, unwidened, -jnp.inf)
+        own_peaks = [jnp.maximum(peaks.astype(jnp.float32).max(), LOWEST) for peaks in lanes]
+
+        def masses(chunk: _Chunk) -> list[jax.Array]:
+            named = zip((first, second), own_peaks, strict=True)
+            return [self.exp2((chunk.load(name) - peak) * scale) for name, peak in named]
+
+        shared = self._exchange([*own_peaks, *self._span_sums(masses)])
+        peaks = [functools.reduce(jnp.maximum, of_blocks) for of_blocks in shared[:2]]
+
+        def of_row(which: int) -> jax.Array:
+            blocks = zip(shared[which], shared[2 + which], strict=True)
+            return total(mass * self.exp2((own - peaks[which]) * scale) for own, mass in blocks)
+
+        return [*peaks, of_row(0), of_row(1)]
 
     def recall(self, logits: Callable[[_Chunk], jax.Array], chunk: _Chunk) -> jax.Array:
         if isinstance(logits, MaskedOperand) and self.overwritten.get(logits.name) == logits:

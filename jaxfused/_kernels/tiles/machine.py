@@ -18,6 +18,7 @@ Fill = float | np.integer  # What a load gives where its mask leaves an element 
 State = TypeVar("State")
 
 FAST_EXP2 = "ex2.approx.ftz.f32"
+FAST_LOG2 = "lg2.approx.ftz.f32"
 FAST_RECIPROCAL = "rcp.approx.ftz.f32"
 # This product is never fused into a later subtraction. If it were, a logit could differ from its
 # own rounded peak.
@@ -68,6 +69,12 @@ class Arithmetic:
         if cheap or self.call.main.dtype.itemsize == 2:
             return self.instruction(FAST_EXP2, x * math.log2(math.e))
         return jnp.exp(x)
+
+    def exp2(self, x: jax.Array) -> jax.Array:
+        return self.instruction(FAST_EXP2, x)
+
+    def log2(self, x: jax.Array) -> jax.Array:
+        return self.instruction(FAST_LOG2, x)
 
     def reciprocal(self, x: jax.Array) -> jax.Array:
         return self.instruction(FAST_RECIPROCAL, x) if self.call.main.dtype.itemsize == 2 else 1 / x

@@ -17,12 +17,16 @@ from jaxfused._kernels.language import LOWEST, Values, no_terms
 from jaxfused._kernels.row import Row
 from jaxfused._kernels.tiles.machine import both
 from jaxfused._kernels.tiles.rows import RegisterChunk, Rows, below, iota
-from jaxfused._kernels.tiles.tile import RegisterTile, Terms, recentred, rescaled
+from jaxfused._kernels.tiles.tile import (
+    Move,
+    RegisterTile,
+    Terms,
+    recentred,
+    recentred_pair,
+    rescaled,
+)
 from jaxfused._kernels.tiles.tiling import Tiling, next_power_of_two
 from jaxfused._kernels.types import Index, Scalar
-
-# Takes sums that are relative to each span's own peak, which leads them, to the row's peak.
-Move = Callable[[Values, jax.Array], Values]
 
 
 class SpanStatistics(NamedTuple):
@@ -33,6 +37,12 @@ class SpanStatistics(NamedTuple):
     scaled: int  # For `exp_sums`, how many of the sums are relative to the peak that leads them.
     spans: int
     moments: bool = False  # Whether they are `Tile.moments`. Between devices, their scale follows.
+    pair_scale: float | None = None  # Their scale, if they are `Tile.paired_sums`.
+
+    @property
+    def peaks(self) -> int:
+        """How many peaks lead the sums."""
+        return min(self.scaled, 1) if self.pair_scale is None else 2
 
 
 class Pick(NamedTuple):
@@ -49,7 +59,12 @@ def across_devices(call: RowCall, statistics: SpanStatistics, spans: jax.Array) 
     spans = spans.reshape(call.rows, statistics.size, statistics.spans)
     if not statistics.scaled:
         return row.sum(spans).ravel()
-    peaks, peak = spans[:, :1], row.peak(spans[:, :1])
+    peaks = spans[:, : statistics.peaks]
+    peak = row.peak(peaks)
+    if (base := statistics.pair_scale) is not None:
+        pair, highest = jnp.split(spans, statistics.size, 1), jnp.split(peak, 2, 1)
+        moved = recentred_pair(pair, *highest, mass_of=lambda gap: jnp.exp2(gap * base))
+        return jnp.concatenate([peak, row.sum(jnp.concatenate(moved, 1))], 1).ravel()
     if statistics.moments:
         *moments, scale = jnp.split(spans, 4, 1)
         sums = jnp.concatenate(recentred(moments, peak, lambda gap: jnp.exp(gap * scale)), 1)
@@ -107,15 +122,15 @@ class SplitTile(RegisterTile):
         scaled: int,
         move: Move | None = None,
         moments: bool = False,
+        pair_scale: float | None = None,
     ) -> Values:
         """One reduction: an earlier launch's result if there is one, or else this span's."""
         number, self._reductions = self._reductions, self._reductions + 1
         if number < len(self._known):
             return self._combine(self._known[number], move)
         values = measure()
-        self.unknown.append(
-            SpanStatistics(f"statistics{number}", len(values), scaled, self.tiling.spans, moments)
-        )
+        name, spans = f"statistics{number}", self.tiling.spans
+        self.unknown.append(SpanStatistics(name, len(values), scaled, spans, moments, pair_scale))
         for place, value in enumerate(values if len(self.unknown) == 1 else ()):
             offsets = self._offsets(self.unknown[0], place, self.span)
             value = jnp.broadcast_to(value, offsets.shape)
@@ -127,15 +142,15 @@ class SplitTile(RegisterTile):
         mask = both(below(spans, statistics.spans, spans.size), self.rows.exist)
 
         def load(place: int) -> jax.Array:
-            fill = LOWEST if statistics.scaled and not place else 0
+            fill = LOWEST if place < statistics.peaks else 0
             offsets = self._offsets(statistics, place, spans)
             return self.rows.machine.load(statistics.name, offsets, mask, fill)
 
         values: Values = list(map(load, range(statistics.size)))
-        peak = [self._per_row(jnp.max, values[0])] if statistics.scaled else []
-        if peak and move:
-            values = move(values, peak[0])
-        return [*peak, *(self._per_row(jnp.sum, value) for value in values)]
+        peaks = [self._per_row(jnp.max, own) for own in values[: statistics.peaks]]
+        if peaks and move:
+            values = move(values, *peaks)
+        return [*peaks, *(self._per_row(jnp.sum, value) for value in values)]
 
     def _per_row(self, reduction: Callable[..., jax.Array], spans: jax.Array) -> jax.Array:
         if self.rows.count > 1:
@@ -170,6 +185,13 @@ class SplitTile(RegisterTile):
 
         move = functools.partial(recentred, mass_of=functools.partial(self.scaled_exp, scale))
         return self._reduce(measure, 2, move, moments=True)[:3]
+
+    def paired_sums(self, first: str, second: str, scale: float, *, lead: bool = False) -> Values:
+        def measure() -> Values:
+            return RegisterTile.paired_sums(self, first, second, scale, lead=lead)
+
+        move = functools.partial(recentred_pair, mass_of=lambda gap: self.exp2(gap * scale))
+        return self._reduce(measure, 3 if lead else 2, move, pair_scale=scale)
 
     def store(self, results: Callable[[RegisterChunk], Arrays]) -> None:
         if self._last:

@@ -2,19 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, RowCall
-from jaxfused._kernels.language import LOWEST, Chunk, Values, no_terms
+from jaxfused._kernels.language import LOWEST, Chunk, MaskedOperand, Values, no_terms
+from jaxfused._kernels.row import unfused
 from jaxfused._kernels.tiles.machine import FAST_EXP2, Arithmetic, Mask, both, loop
 from jaxfused._kernels.tiles.rows import RegisterChunk, Rows, below, iota, round_up
 from jaxfused._kernels.tiles.tiling import VECTOR, Tiling
 from jaxfused._kernels.types import Index, Scalar
 
 Terms = Callable[[RegisterChunk], Values]
+Logits = Callable[[RegisterChunk], jax.Array]
+# Takes some peaks and the sums that are relative to them, and then as many higher peaks. It gives
+# the sums relative to those.
+Move = Callable[..., Values]
 
 
 def total(values: Iterable[jax.Array]) -> jax.Array:
@@ -47,6 +52,18 @@ def recentred(
     factor = mass_of(gap)
     mass = moments[1] * factor
     return [mass, moments[2] * factor + mass * gap]
+
+
+def recentred_pair(
+    pair: Values, *peaks: jax.Array, mass_of: Callable[[jax.Array], jax.Array]
+) -> Values:
+    """The sums of `Tile.paired_sums`, moved from their own two peaks to higher `peaks`."""
+    gaps = [own - peak for own, peak in zip(pair, peaks, strict=False)]
+    factors = list(map(mass_of, gaps))
+    # If only one of these products were fused into its sum, equal operands could come apart.
+    masses = [unfused(mass * factor) for mass, factor in zip(pair[2:], factors, strict=False)]
+    leads = (lead * factors[0] + masses[0] * (gaps[0] - gaps[1]) for lead in pair[4:])
+    return [*masses, *(jnp.where(masses[0] != 0, lead, 0) for lead in leads)]
 
 
 def _row_peak(*groups: jax.Array) -> jax.Array:
@@ -164,7 +181,7 @@ class RegisterTile(Arithmetic):
     ) -> Values:
         logits, plain = functools.cache(logits), _inside(plain)
 
-        def terms(peak: jax.Array, chunk: RegisterChunk) -> Values:
+        def terms(chunk: RegisterChunk, peak: jax.Array) -> Values:
             mass = self.exp(logits(chunk) - peak, cheap)
             weighted = (jnp.where(mass != 0, mass * weight, 0) for weight in weights(chunk))
             return [mass, *weighted, *plain(chunk)]
@@ -174,50 +191,70 @@ class RegisterTile(Arithmetic):
         def move(lanes: Values, peak: jax.Array) -> Values:
             return rescaled(lanes, scaled, self.exp(lanes[0] - peak, cheap))
 
-        return self._under_peak(logits, terms, move, lambda: scaled + self._count(plain))
+        return self._under_peaks([logits], terms, move, lambda: scaled + self._count(plain))
 
     def moments(self, logits: Callable[[RegisterChunk], jax.Array], scale: Scalar) -> Values:
         logits, mass_of = functools.cache(logits), functools.partial(self.scaled_exp, scale)
 
-        def terms(peak: jax.Array, chunk: RegisterChunk) -> Values:
+        def terms(chunk: RegisterChunk, peak: jax.Array) -> Values:
             gap = logits(chunk) - peak
             mass = mass_of(gap)
             return [mass, mass * jnp.maximum(gap, LOWEST)]  # 0 times -inf is NaN.
 
         move = functools.partial(recentred, mass_of=mass_of)
-        return self._under_peak(logits, terms, move, lambda: 2)
+        return self._under_peaks([logits], terms, move, lambda: 2)
 
-    def _under_peak(
+    def paired_sums(self, first: str, second: str, scale: float, *, lead: bool = False) -> Values:
+        pair = [MaskedOperand(first), MaskedOperand(second)]
+
+        def mass_of(gap: jax.Array) -> jax.Array:
+            return self.exp2(gap * scale)
+
+        def terms(chunk: RegisterChunk, *peaks: jax.Array) -> Values:
+            gaps = [logits(chunk) - peak for logits, peak in zip(pair, peaks, strict=True)]
+            masses = list(map(mass_of, gaps))
+            if not lead:
+                return masses
+            return [*masses, masses[0] * jnp.where(masses[0] != 0, gaps[0] - gaps[1], 0)]
+
+        move = functools.partial(recentred_pair, mass_of=mass_of)
+        return self._under_peaks(pair, terms, move, lambda: 3 if lead else 2)
+
+    def _under_peaks(
         self,
-        logits: Callable[[RegisterChunk], jax.Array],
-        terms: Callable[[jax.Array, RegisterChunk], Values],
-        move: Callable[[Values, jax.Array], Values],
+        of: Sequence[Logits],
+        terms: Callable[..., Values],
+        move: Move,
         count: Callable[[], int],
     ) -> Values:
-        """The peak, and the sums of `count()` terms under it, which `move` takes to a new peak."""
+        """The peaks `of` some logits, and then the `count()` sums of `terms(chunk, *peaks)`."""
 
-        def under(peak: jax.Array, chunks: list[RegisterChunk]) -> list[jax.Array]:
-            return _totals(terms(peak, chunk) for chunk in chunks)
+        def under(peaks: Values, chunks: list[RegisterChunk]) -> list[jax.Array]:
+            return _totals(terms(chunk, *peaks) for chunk in chunks)
 
-        def highest(chunks: list[RegisterChunk]) -> jax.Array:
-            return functools.reduce(jnp.maximum, map(logits, chunks))
+        def highest(chunks: list[RegisterChunk]) -> Values:
+            return [functools.reduce(jnp.maximum, map(logits, chunks)) for logits in of]
+
+        def of_rows(lanes: Values) -> Values:
+            pairs = zip(lanes, of, strict=False)
+            return [_row_peak(own, *map(logits, self._edges)) for own, logits in pairs]
 
         def step(number: Index, lanes: list[jax.Array]) -> list[jax.Array]:
             """Online softmax: each lane rescales its sums when its own peak rises."""
             chunks = self._step(number)
-            peak = jnp.maximum(lanes[0], highest(chunks))
-            return [peak, *_totals([move(lanes, peak), under(peak, chunks)])]
+            peaks = list(map(jnp.maximum, lanes, highest(chunks)))
+            return [*peaks, *_totals([move(lanes, *peaks), under(peaks, chunks)])]
 
         if self._held:
-            peak = _row_peak(highest(self._held), *map(logits, self._edges))
-            sums: Values = under(peak, self._held)
+            peaks = of_rows(highest(self._held))
+            sums: Values = under(peaks, self._held)
         else:
             zeros = self._zeros(count())
-            lanes = loop(self.tiling.steps, step, [zeros[0] + LOWEST, *zeros])
-            peak = _row_peak(lanes[0], *map(logits, self._edges))
-            sums = move(lanes, peak)
-        groups = [sums, *(under(peak, [edge]) for edge in self._edges)]
-        return [peak, *_totals(map(row_sum, group) for group in groups)]
+            lanes = loop(self.tiling.steps, step, [zeros[0] + LOWEST] * len(of) + zeros)
+            peaks = of_rows(lanes)
+            sums = move(lanes, *peaks)
+        groups = [sums, *(under(peaks, [edge]) for edge in self._edges)]
+        return [*peaks, *_totals(map(row_sum, group) for group in groups)]
 
     def recall(self, logits: Callable[[Chunk], jax.Array], chunk: Chunk) -> jax.Array:
         return logits(chunk)  # The compiler finds them, and their exponentials, in registers.

@@ -96,10 +96,13 @@ def for_normalising(
     return _realigned(call, _streamed(call, 1, 2 * _STREAMED_AT_ONCE, chunks, warps=32))
 
 
-def for_reducing(call: RowCall, reads_bytes: bool = False) -> Tiling:
-    """The tiling of a kernel that only reduces. One that `reads_bytes` has a mask of columns."""
+def for_reducing(call: RowCall, reads_bytes: bool = False, held: int = 1) -> Tiling:
+    """The tiling of a kernel that only reduces, and reads `held` arrays of the main one's size.
+
+    One that `reads_bytes` also has a mask of columns.
+    """
     if call.strided or call.width <= _ONE_PROGRAM_REDUCES:
-        return for_normalising(call)
+        return for_normalising(call, held)
     card = call.card
     # More warps hide latency: that of an idle card, or of a mask that is read a byte at a time.
     if call.rows * call.width < _FILLING * card.multiprocessors or (
@@ -107,7 +110,7 @@ def for_reducing(call: RowCall, reads_bytes: bool = False) -> Tiling:
     ):
         return _realigned(call, split(call, warps=4))
     # One warp reduces without a barrier, where enough such programs can be resident.
-    chunks = card.reduced_span_bytes // (WARP * VECTOR * call.main.dtype.itemsize)
+    chunks = card.reduced_span_bytes // (WARP * VECTOR * call.main.dtype.itemsize * held)
     chunks -= chunks // 4 if reads_bytes else 0  # The mask takes registers too.
     return _realigned(call, split(call, ceil_div(WARP, card.resident_programs), chunks))
 

@@ -13,6 +13,9 @@ Each device takes these steps, which `CrossEntropy.steps` in `cross_entropy.py` 
 
 `linear_log_probs` (`log_probs.py`) stores no masses. In step 5 it makes the logits once more.
 
+`linear_distillation_loss` (`distillation.py`) has two models. In step 3 each one's product stores
+its log-probabilities (`kernels/gaps.py`), and steps 4 and 5 are passes over both (`comparing.py`).
+
 Around these steps, `arguments.py` checks the call, `head.py` says how a mesh splits it, and
 `reductions.py` weights and sums a loss and decides which pass makes its gradients.
 """

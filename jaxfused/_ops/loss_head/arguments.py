@@ -29,30 +29,33 @@ class Targets(NamedTuple):
 
 
 def linear(
-    x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, transpose_kernel: bool
+    x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, transpose: bool, prefix: str = ""
 ) -> Linear:
-    x = checks.floats("x", x)
-    kernel = checks.parameter("kernel", kernel, x)
-    transposed = checks.flag("transpose_kernel", transpose_kernel)
-    checks.has_axes("x", x, 1, "a last axis of features")
+    """One model's checked arrays, whose arguments' names begin with `prefix`."""
+    x_name, kernel_name, bias_name = (prefix + name for name in ("x", "kernel", "bias"))
+    flag = f"transpose_{kernel_name}"
+    x = checks.floats(x_name, x)
+    kernel = checks.parameter(kernel_name, kernel, x)
+    transposed = checks.flag(flag, transpose)
+    checks.has_axes(x_name, x, 1, "a last axis of features")
     features = x.shape[-1]
     feature_axis, class_axis = (1, 0) if transposed else (0, 1)
     if kernel.ndim != 2 or kernel.shape[feature_axis] != features:
         wanted = f"(classes, {features})" if transposed else f"({features}, classes)"
         flipped = kernel.ndim == 2 and kernel.shape[class_axis] == features
-        fix = f"Pass transpose_kernel={not transposed}." if flipped else "Give it that shape."
+        fix = f"Pass {flag}={not transposed}." if flipped else "Give it that shape."
         raise ValueError(
-            f"kernel has shape {kernel.shape}, but x of shape {x.shape} needs {wanted} with "
-            f"transpose_kernel={transposed}. {fix}"
+            f"{kernel_name} has shape {kernel.shape}, but {x_name} of shape {x.shape} needs "
+            f"{wanted} with {flag}={transposed}. {fix}"
         )
     classes = kernel.shape[class_axis]
     if classes == 0:
-        raise ValueError(f"kernel has shape {kernel.shape}. Give it at least one class.")
-    bias = None if bias is None else checks.parameter("bias", bias, x)
+        raise ValueError(f"{kernel_name} has shape {kernel.shape}. Give it at least one class.")
+    bias = None if bias is None else checks.parameter(bias_name, bias, x)
     if bias is not None and bias.shape != (classes,):
         raise ValueError(
-            f"bias has shape {bias.shape}. Give it shape {(classes,)}, one number for each class "
-            f"of kernel, whose shape is {kernel.shape}."
+            f"{bias_name} has shape {bias.shape}. Give it shape {(classes,)}, one number for each "
+            f"class of {kernel_name}, whose shape is {kernel.shape}."
         )
     return Linear(x, kernel, bias, transposed)
 

@@ -180,7 +180,7 @@ class CrossEntropy:
 
             # The masses become the logits' gradient, and two more products pull that back.
             dlogits, scale = self._logits_gradient(projection, chunk, found, label, head.softcap)
-            dx, sums = projection.pull_back(chunk, dlogits, scale * dlosses)
+            dx, sums = projection.pull_back(chunk.x, dlogits, scale * dlosses)
             return outputs._replace(dx=dx), sums
 
         inputs = _Inputs(x, labels, weights, cotangents)

@@ -13,7 +13,9 @@ from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.row import Row
 from jaxfused._kernels.types import Mesh, MeshAxis, Size
+from jaxfused._ops.losses.divergence import STUDENT, TEACHER
 
+_TOKENS = ("x", f"{TEACHER}x")
 # The operands and results that hold one number for each token.
 _PER_TOKEN = (
     *("labels", "counts", "weights", "cotangents", "temperature", "losses"),
@@ -28,6 +30,7 @@ class Chunking(NamedTuple):
 
     tokens: int
     logits: int
+    parts: int = 1  # A loss that holds more for each logit cuts such a chunk into this many.
 
     def most_tokens(self, features: Size, classes: Size) -> int:
         """The tokens of a full chunk.
@@ -36,7 +39,7 @@ class Chunking(NamedTuple):
         sum of the kernel's gradients, which a single chunk does not need.
         """
         if isinstance(features, int) and isinstance(classes, int):
-            return max(self.tokens, 2 * features, self.logits // classes)
+            return max(self.tokens, 2 * features, self.logits // classes) // self.parts
         return self.tokens
 
 
@@ -54,20 +57,20 @@ class Head(WithRow, MatrixOp):
     softcap: float | None
     precision: lax.Precision
     _: dataclasses.KW_ONLY
+    teacher_transposed: bool = False  # The same for the kernel of a distillation's teacher.
     summed_rank: int = 0  # How many of the last axes of tokens the result `loss` is summed over.
     wanted: tuple[str, ...] = ()  # The operands whose gradients are among the results.
     rounds: bool = False  # Whether those gradients have their operands' dtypes, and not float32.
     chunking: Chunking = dataclasses.field(default_factory=lambda: ON_A_GPU)
 
-    replicated = tuple(d + name for name in ("x", "loss", *_PER_TOKEN) for d in ("", "d"))
-    whole = ("features",)
+    replicated = tuple(d + name for name in (*_TOKENS, "loss", *_PER_TOKEN) for d in ("", "d"))
+    whole = ("features", "teacher_features")
 
     @property
     def layout(self) -> Mapping[str, str]:
         return {
-            "x": "... features",
-            "kernel": "classes features" if self.transposed else "features classes",
-            "bias": "classes",
+            **_layout_of_a_model(STUDENT, self.transposed),
+            **_layout_of_a_model(TEACHER, self.teacher_transposed),
             "loss": " ".join(self.token_axes[: self.token_rank - self.summed_rank]),
             **dict.fromkeys(_PER_TOKEN, "..."),
         }
@@ -88,7 +91,8 @@ class Head(WithRow, MatrixOp):
 
     def summed_over(self, name: str, specs: Specs, mesh: Mesh) -> tuple[MeshAxis, ...]:
         # Devices that split the classes share their statistics, so each has the whole loss.
-        alike = () if name == "dx" else self.splitting(specs, mesh, "classes")
+        is_dx = name.removeprefix("d") in _TOKENS
+        alike = () if is_dx else self.splitting(specs, mesh, "classes")
         return tuple(axis for axis in super().summed_over(name, specs, mesh) if axis not in alike)
 
     def on_device(self, apply: Apply, specs: Specs, mesh: Mesh, operands: Arrays) -> Arrays:
@@ -106,3 +110,9 @@ class Head(WithRow, MatrixOp):
             if self.rounds and name in self.wanted:
                 results[f"d{name}"] = results[f"d{name}"].astype(operand.dtype)
         return results
+
+
+def _layout_of_a_model(prefix: str, transposed: bool) -> dict[str, str]:
+    features = f"{prefix}features"
+    kernel = f"classes {features}" if transposed else f"{features} classes"
+    return {f"{prefix}x": f"... {features}", f"{prefix}kernel": kernel, f"{prefix}bias": "classes"}

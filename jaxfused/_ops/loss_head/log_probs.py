@@ -242,7 +242,7 @@ class _BackwardPass(Head):
                 at_label=dlog_prob,
                 inverse_temperature=inverse_temperature,
             )
-            dx, sums = projection.pull_back(chunk, found.dlogits)
+            dx, sums = projection.pull_back(chunk.x, found.dlogits)
             dtemperature = None
             if found.moment is not None and inverse_temperature is not None:
                 # A logit over the temperature is its log-probability plus the logsumexp.

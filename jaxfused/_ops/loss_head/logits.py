@@ -13,9 +13,11 @@ from jax import lax
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.row import widen
+from jaxfused._kernels.row import Row, widen
 from jaxfused._kernels.types import DType, Size
+from jaxfused._ops.loss_head.kernels import gaps as gap_kernels
 from jaxfused._ops.loss_head.kernels import logits as kernels
+from jaxfused._ops.loss_head.kernels.gaps import GROUP
 from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
 from jaxfused._ops.loss_head.kernels.rescale import FACTOR_COLUMNS, RESCALE
 from jaxfused._ops.rows import positions, product, soft_capped
@@ -44,6 +46,14 @@ class LogitsGradient(NamedTuple):
 
     dlogits: jax.Array
     moment: jax.Array | None = None  # The sum of `p * (flat + tilt * log(p)) * log(p)`.
+
+
+class LogProbabilities(NamedTuple):
+    """A chunk's binary log-probabilities. A class's is its gap plus the offset of its group."""
+
+    gaps: jax.Array  # `(tokens, classes)`, in float16 if the factors have 16 bits.
+    offsets: jax.Array  # `(tokens, groups)`, for groups of `GROUP` neighbouring classes.
+    logsumexp: jax.Array  # Binary too. It is NaN for a token that has no distribution.
 
 
 def stored_dtype(factors: DType) -> DType:
@@ -190,3 +200,23 @@ class GradientStep(_LogitsStep):
         if inverse_temperature is not None:
             slopes *= inverse_temperature[:, None]
         return results | {"dlogits": (dlogits * slopes).astype(stored_dtype(x.dtype))}
+
+
+@dataclass(frozen=True)
+class LogProbabilitiesStep(_LogitsStep):
+    """Makes the `LogProbabilities` of the distribution `exp2(scale * logits)`, normalised."""
+
+    scale: float
+
+    kernels = gap_kernels.GAPS
+
+    def reference(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None) -> Arrays:
+        logits, _, _ = self._logits(x, kernel, bias)
+        groups = logits.reshape(logits.shape[0], logits.shape[1] // GROUP, GROUP)
+        peaks = Row().peak(groups)
+        gaps = (groups - peaks) * self.scale
+        totals = jnp.exp2(gaps).sum(-1)
+        if x.dtype.itemsize == 2:
+            gaps = gap_kernels.within_float16(gaps).astype(jnp.float16)
+        normalisers = gap_kernels.normalisers(self.row, peaks[..., 0], totals, self.scale)
+        return {"gaps": gaps.reshape(logits.shape), **normalisers}

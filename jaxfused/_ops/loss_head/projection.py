@@ -1,5 +1,6 @@
 """One device's kernel and bias, and the products that a chunk of tokens takes with them."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from jaxfused._ops.loss_head.head import Head
 from jaxfused._ops.loss_head.logits import (
     GradientStep,
     LogitsGradient,
+    LogProbabilities,
+    LogProbabilitiesStep,
     RescaleStep,
     Statistics,
     StatisticsStep,
@@ -78,8 +81,20 @@ class Projection:
     """One device's kernel and bias, made ready once for all the chunks of `x`."""
 
     def __init__(
-        self, head: Head, apply: Apply, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
+        self,
+        head: Head,
+        apply: Apply,
+        x: jax.Array,
+        kernel: jax.Array,
+        bias: jax.Array | None,
+        *,
+        most_tokens: int | None = None,
+        whole_classes: int = _ALIGNED,
     ) -> None:
+        """A second model is given the first one's `most_tokens`, since they share their chunks.
+
+        The classes are padded unless they are a multiple of `whole_classes`, which divides 64.
+        """
         self._head, self._apply = head, apply
         self._given = {"x": x, "kernel": kernel} | ({} if bias is None else {"bias": bias})
         class_axis, feature_axis = (-2, -1) if head.transposed else (-1, -2)
@@ -91,15 +106,18 @@ class Projection:
         self.most_tokens = head.chunking.most_tokens(x.shape[1], self.classes)
         if not isinstance(x.shape[0], int):  # Even one token then takes two chunks.
             self.most_tokens = head.chunking.tokens
+        self.most_tokens = most_tokens or self.most_tokens
         self.is_one_chunk = is_one_chunk(x.shape[0], self.most_tokens)
 
         # A bias of -inf hides its class, whose column may then hold anything.
         self._visible = None if bias is None else bias != -jnp.inf
         if self._visible is not None:
             kernel = jnp.where(jnp.expand_dims(self._visible, feature_axis), kernel, 0)
-        self._parameters = {"kernel": _aligned(kernel).astype(self.dtype)}
+        kernel = _aligned(kernel, {feature_axis: _ALIGNED, class_axis: whole_classes})
+        self._parameters = {"kernel": kernel.astype(self.dtype)}
+        self._aligned_classes = functools.partial(_aligned, multiples={0: whole_classes})
         if bias is not None:
-            self._parameters["bias"] = _aligned(bias)
+            self._parameters["bias"] = self._aligned_classes(bias)
 
     def count_visible(self) -> jax.Array:
         """How many classes the bias does not hide, on all the devices."""
@@ -109,7 +127,9 @@ class Projection:
 
     def where_visible(self, values: jax.Array) -> jax.Array:
         """`values`, which broadcast against a chunk's logits, with 0 for the hidden classes."""
-        return values if self._visible is None else jnp.where(_aligned(self._visible), values, 0)
+        if self._visible is None:
+            return values
+        return jnp.where(self._aligned_classes(self._visible), values, 0)
 
     def visible_labels(self, chunk: TokenChunk) -> jax.Array:
         """The chunk's labels, with -1 for a hidden class, which gets no gradient."""
@@ -120,8 +140,12 @@ class Projection:
     def is_class(self, labels: jax.Array) -> jax.Array:
         return (labels >= 0) & (labels < self.all_classes)
 
+    def tokens(self, x: jax.Array, counts: jax.Array | None) -> jax.Array:
+        """A chunk of `x`, cast and padded for the product, with 0 for those that do not count."""
+        return _aligned(counted(counts, x).astype(self.dtype), {1: _ALIGNED})
+
     def chunk(self, x: jax.Array, labels: jax.Array, counts: jax.Array | None) -> TokenChunk:
-        x = _aligned(counted(counts, x).astype(self.dtype), axes=(1,))
+        x = self.tokens(x, counts)
         has_label = counted(counts, self.is_class(labels), False)
         labels -= self._along_classes.first_column(self._given["kernel"])
         is_here = has_label & (labels >= 0) & (labels < self.classes)
@@ -176,10 +200,18 @@ class Projection:
         operands = present(labels=self.visible_labels(chunk), **per_token)
         return LogitsGradient(**self._apply(step, x=chunk.x, **self._parameters, **operands))
 
+    def log_probabilities(self, name: str, x: jax.Array, scale: float) -> LogProbabilities:
+        """Those of all classes, for `tokens` whose logits are multiplied by `scale`."""
+        head = self._head
+        step = LogProbabilitiesStep(
+            *(name, head.row, self.classes, head.transposed, head.softcap, head.precision), scale
+        )
+        return LogProbabilities(**self._apply(step, x=x, **self._parameters))
+
     def pull_back(
-        self, chunk: TokenChunk, dlogits: jax.Array, scale: jax.Array | None = None
+        self, x: jax.Array, dlogits: jax.Array, scale: jax.Array | None = None
     ) -> tuple[jax.Array | None, ParameterGradients]:
-        """The wanted gradients of the chunk's tokens and of the parameters.
+        """The wanted gradients of a chunk's `tokens` and of the parameters.
 
         The logits' gradient is `dlogits` times one `scale` for each token. The scale goes to the
         smaller arrays, so that no pass over `dlogits` is needed.
@@ -191,7 +223,7 @@ class Projection:
             kernel = self._parameters["kernel"].astype(dlogits.dtype)
             dx = product(dlogits, kernel if head.transposed else kernel.T, head.precision) * factor
         if "kernel" in head.wanted:
-            x = (chunk.x * factor).astype(dlogits.dtype)
+            x = (x * factor).astype(dlogits.dtype)
             left, right = (dlogits.T, x) if head.transposed else (x.T, dlogits)
             # A lone chunk's product rounds its own result, which spares a float32 array.
             final = self._given["kernel"].dtype
@@ -216,9 +248,12 @@ def present(**arrays: jax.Array | None) -> Arrays:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _aligned(array: jax.Array, axes: tuple[int, ...] = (0, 1)) -> jax.Array:
+def _aligned(array: jax.Array, multiples: dict[int, int]) -> jax.Array:
+    """`array`, padded along each of some axes whose size is not the multiple that it should be."""
     padding = [(0, 0)] * array.ndim
-    for axis, size in enumerate(array.shape):
-        if axis in axes and isinstance(size, int) and size % _ALIGNED:
+    for axis, multiple in multiples.items():
+        size = array.shape[axis]
+        # A symbolic size is padded only where a step depends on it.
+        if size % multiple if isinstance(size, int) else multiple != _ALIGNED:
             padding[axis] = 0, -size % _CACHE_LINE
     return jnp.pad(array, padding)

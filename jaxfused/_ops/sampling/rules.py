@@ -65,11 +65,19 @@ def midpoint(low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 def scale_of(temperature: jax.Array | None) -> Scalar:
-    """The factor that turns a logit's gap below the peak into the binary logarithm of its mass."""
+    """The factor that turns a logit's gap below the peak into the binary logarithm of its mass.
+
+    A greedy row has that of a temperature of 1.
+    """
     if temperature is None:
         return math.log2(math.e)
-    scale = jnp.where(temperature > 0, math.log2(math.e) / temperature, 1)
+    scale = jnp.where(temperature > 0, math.log2(math.e) / temperature, math.log2(math.e))
     return jnp.minimum(jnp.maximum(scale, _SCALES[0]), _SCALES[1])
+
+
+def log_prob(gap: jax.Array, scale: Scalar, total: jax.Array) -> jax.Array:
+    """The log-probability of a token with this `gap`, in a row whose masses add up to `total`."""
+    return gap * (scale * math.log(2)) - jnp.log(total)
 
 
 class Options(NamedTuple):

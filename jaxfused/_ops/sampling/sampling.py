@@ -1,28 +1,62 @@
 """`sample`."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.row import Row, widen
+from jaxfused._kernels.row import Row, gather, widen
 from jaxfused._kernels.types import DType, Index, Size
 from jaxfused._ops import checks
+from jaxfused._ops.losses.log_probs import log_probs
 from jaxfused._ops.sampling import rules
 from jaxfused._ops.sampling.kernels import sampling as kernels
 
 _MOST_CONSTANT_ROWS = 4096  # XLA spends a launch on an iota, and none on a constant.
 _BLOCK = 128  # One float32 is too coarse for a vocabulary, so a draw picks a block, then a class.
+
+
+@overload
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = ...,
+    top_k: ArrayLike | None = ...,
+    top_p: ArrayLike | None = ...,
+    min_p: ArrayLike | None = ...,
+    return_log_prob: Literal[False] = ...,
+    axis_name: checks.AxisName = ...,
+    implementation: str | None = ...,
+) -> jax.Array: ...
+
+
+@overload
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = ...,
+    top_k: ArrayLike | None = ...,
+    top_p: ArrayLike | None = ...,
+    min_p: ArrayLike | None = ...,
+    return_log_prob: Literal[True],
+    axis_name: checks.AxisName = ...,
+    implementation: str | None = ...,
+) -> tuple[jax.Array, jax.Array]: ...
 
 
 def sample(
@@ -33,9 +67,10 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
+    return_log_prob: bool = False,
     axis_name: checks.AxisName = None,
     implementation: str | None = None,
-) -> jax.Array:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Draw one token for each row of logits, exactly and without a sort.
 
     Each option is a number, or an array that broadcasts to the rows, so one compiled step can serve
@@ -59,13 +94,17 @@ def sample(
             less than this. An array is clipped to [0, 1], and NaN keeps all.
         min_p: Keeps a token whose probability is at least this share of the largest. An array is
             read as for `top_p`.
+        return_log_prob: Whether to return each token's log-probability too, which takes no second
+            pass. It is that under `softmax(logits / temperature)` before any filter, as `log_probs`
+            gives it, and has the same gradient. A greedy row uses a temperature of 1.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the classes are split.
             They are gathered, and tokens count along the whole row.
         implementation: The back end. None picks the fastest that can run the call.
 
     Returns:
         One int32 token for each row. A row with a NaN, or with nothing but `-inf`, gives -1. A row
-        with `+inf` gives the first such token.
+        with `+inf` gives the first such token. With `return_log_prob`, the tokens and their
+        log-probabilities, in at least float32. Those of all three kinds of row are NaN.
 
     Examples:
         >>> import jax
@@ -77,6 +116,9 @@ def sample(
         >>> requests = dict(temperature=jnp.array([0.0, 0.8]), top_k=jnp.array([0, 1]))
         >>> print(jax.jit(jaxfused.sample)(key, jnp.stack([logits, -logits]), **requests))
         [1 2]
+        >>> token, log_prob = jaxfused.sample(key, logits, top_k=1, return_log_prob=True)
+        >>> print(token, f"{jnp.exp(log_prob):.2f}")
+        1 0.50
     """
     words, logits = _words(key), checks.floats("logits", logits)
     checks.has_axes("logits", logits, 1, "a last axis of classes")
@@ -84,7 +126,7 @@ def sample(
 
     def per_row(name: str, array: jax.Array) -> jax.Array:
         checks.broadcasts_to(name, array, rows, of="the rows")
-        return lax.stop_gradient(array)[..., None]
+        return array[..., None]
 
     def real(name: str, value: ArrayLike | None, off: float, most: float) -> jax.Array | None:
         if isinstance(value, numbers.Real | np.generic):
@@ -104,8 +146,48 @@ def sample(
         top_p=real("top_p", top_p, off=1, most=1),
         min_p=real("min_p", min_p, off=0, most=1),
     )
+    op = Sample(row, checks.flag("return_log_prob", return_log_prob))
     operands = dict(logits=lax.stop_gradient(logits), key=words, row=_numbered(rows))
-    return apply(Sample(row), implementation, **operands, **options._asdict())["token"].squeeze(-1)
+    results = apply(op, implementation, **operands, **lax.stop_gradient(options)._asdict())
+    tokens = results["token"].squeeze(-1)
+    if not op.with_log_prob:
+        return tokens
+    given = None if options.temperature is None else options.temperature[..., 0]
+    log_prob = results["log_prob"].squeeze(-1)
+    return tokens, _with_gradient(row, implementation, log_prob, tokens, logits, given)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_gradient(
+    row: Row, implementation: str | None, log_prob: jax.Array, *_: jax.Array | None
+) -> jax.Array:
+    """The sampler's `log_prob`, with the derivative of `log_probs` at its tokens."""
+    return log_prob
+
+
+@functools.partial(_with_gradient.defjvp, symbolic_zeros=True)
+def _with_gradient_jvp(
+    row: Row,
+    implementation: str | None,
+    primals: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None],
+    tangents: tuple[jax.Array | SymbolicZero | None, ...],
+) -> tuple[jax.Array, jax.Array]:
+    _, tokens, logits, temperature = primals
+    named = zip(("logits", "temperature"), primals[2:], tangents[2:], strict=True)
+    free = {name: pair for name, *pair in named if isinstance(pair[1], jax.Array)}
+
+    def again(arrays: Arrays) -> jax.Array:
+        own = arrays.get("temperature", temperature)
+        return log_probs(
+            arrays.get("logits", logits),
+            tokens,
+            temperature=1.0 if own is None else jnp.where(own > 0, own, 1),
+            axis_name=row.mesh_axes,
+            implementation=implementation,
+        ).log_prob
+
+    values, changes = ({name: pair[side] for name, pair in free.items()} for side in (0, 1))
+    return _with_gradient(row, implementation, *primals), jax.jvp(again, [values], [changes])[1]
 
 
 def _words(key: ArrayLike) -> jax.Array:
@@ -144,27 +226,33 @@ def _numbered(rows: Sequence[Size]) -> jax.Array:
 class Sample(RowOp):
     """Draws tokens. `row` numbers the rows before any mesh splits them, and `key` is two words."""
 
+    with_log_prob: bool = False
+
     name = "sample"
     kernels = kernels.SAMPLE
     splits = False
-    replicated = ("key", "row", "token", *rules.Options._fields)
+    replicated = ("key", "row", "token", "log_prob", *rules.Options._fields)
 
     def in_steps(self) -> Callable[..., Arrays] | None:
         return self._gathered if self.row.across else None
 
     def _gathered(self, apply: Apply, logits: jax.Array, **others: jax.Array) -> Arrays:
         whole = lax.all_gather(logits, self.row.mesh_axes, axis=logits.ndim - 1, tiled=True)
-        return apply(Sample(Row()), logits=whole, **others)
+        return apply(Sample(Row(), self.with_log_prob), logits=whole, **others)
 
     def reference(
         self, logits: jax.Array, key: jax.Array, row: jax.Array, **given: jax.Array
     ) -> Arrays:
-        if logits.shape[-1] == 0:
-            return {"token": jnp.full(row.shape, -1, jnp.int32)}
         x = widen(logits)
+        if logits.shape[-1] == 0:
+            nothing = (
+                {"log_prob": jnp.full(row.shape, jnp.nan, x.dtype)} if self.with_log_prob else {}
+            )
+            return {"token": jnp.full(row.shape, -1, jnp.int32), **nothing}
         given = {name: a if name == "top_k" else a.astype(x.dtype) for name, a in given.items()}
         options, peak = rules.Options(**given), x.max(-1, keepdims=True)
-        masses = jnp.exp2((x - peak) * rules.scale_of(options.temperature))
+        scale = rules.scale_of(options.temperature)
+        masses = unfiltered = jnp.exp2((x - peak) * scale)
         keyed = logits.dtype if logits.dtype.itemsize == 2 else x.dtype
         if options.top_k is not None:
             k = jnp.where(options.top_k > 0, options.top_k, jnp.iinfo(jnp.int32).max)
@@ -179,7 +267,11 @@ class Sample(RowOp):
         shares = rules.uniforms((key[..., :1], key[..., 1:]), lax.optimization_barrier(row), 0)
         token = _draw(masses, *(jnp.where(greedy, 0, share) for share in shares))
         valid = (peak > -jnp.inf) & ~jnp.isnan(x).any(-1, keepdims=True)
-        return {"token": jnp.where(valid, token, -1)}
+        results = {"token": jnp.where(valid, token, -1)}
+        if self.with_log_prob:
+            gap = gather(x, token) - peak
+            results["log_prob"] = rules.log_prob(gap, scale, self.row.sum(unfiltered))
+        return results
 
 
 def _floor(

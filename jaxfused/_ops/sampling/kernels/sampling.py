@@ -86,6 +86,9 @@ def _sample(blocking: Blocking, machine: Machine) -> None:
     pool = row.whole if row.options.top_k is None else row.top_k()
     token = row.first_accepted(pool) if blocking.rejects else row.draw(pool, jnp.int32(0))
     machine.store("token", row.start("token"), jnp.where(row.valid, token, -1), None)
+    if "log_prob" in blocking.call.results:
+        log_prob = rules.log_prob(row.logits(token) - row.peak, row.scale, row.unfiltered.sum())
+        machine.store("log_prob", row.start("log_prob"), log_prob, None)
 
 
 class _Pool(NamedTuple):
@@ -118,7 +121,8 @@ class _Sampler(BlockedRow):
         self.greedy = self.options.is_greedy(self.peak)
         self.least = self.options.min_p_floor(self.peak)
         self.peak_masses = self.mass(self.peaks - self.peak)
-        masses = self._unless_greedy(self.peaks, surveyed * self.peak_masses)
+        self.unfiltered = surveyed * self.peak_masses  # Each block's mass, in a greedy row too.
+        masses = self._unless_greedy(self.peaks, self.unfiltered)
         masses = jnp.where(surveyed >= 0, masses, jnp.nan)
         self.whole = _Pool(jnp.float32(-jnp.inf), masses, masses.sum())
         self.valid = (self.whole.mass > 0) & (self.peak > -jnp.inf)
