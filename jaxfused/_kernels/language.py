@@ -119,7 +119,7 @@ class Tile(Protocol):
         """The peaks of two operands, and then each one's sum of `exp2(scale * gap)`, in one pass.
 
         A gap is an element less its operand's peak. With `lead`, the first sum follows once more,
-        under the weight of the first gap less the second. Equal operands have equal sums.
+        under the weight of the first gap less the second.
         """
 
     def recall(self, logits: Callable[[Chunk], jax.Array], chunk: Chunk) -> jax.Array:

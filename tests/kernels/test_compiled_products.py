@@ -87,6 +87,10 @@ OTHER_PROGRAMS = {
     "olmoe_experts_float32": experts(4096, 2048, 1024, count=64, k=8, dtype="float32"),
     "gpt_oss_experts": experts(4096, 2880, 2880, count=32, k=4),
     "llama3_log_probs": head(jaxfused.linear_log_probs, 8192, 4096, 128_256),
+    "qwen3_distillation": with_gradients(
+        functools.partial(jaxfused.linear_distillation_loss, implementation="triton"),
+        types("bfloat16", (8192, 1024), (1024, 151_936), (8192, 2048), (2048, 151_936)),
+    ),
     "qwen3_30b_decoding": experts(8, 2048, 768, count=128, k=8, trains=False),
     "gpt2_head_float32": head(jaxfused.linear_cross_entropy, 8192, 768, 50_257, "float32", True),
 }

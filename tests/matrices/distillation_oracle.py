@@ -9,10 +9,10 @@ from tests.matrices.oracles import _projected, _visible
 from tests.ops import harness, oracles
 from tests.ops.distillation_oracle import distillation_loss
 from tests.ops.oracles import Expected, f64, sum_to
+from tests.support import TOLERANCES
 
-# From 16-bit tokens, gaps are rounded to float16. Their errors are independent and at most 2^-11 of
-# a gap, which makes 30 times float32's tolerance for a loss.
-_ROUNDED_GAPS = 30
+# From 16-bit tokens, gaps are rounded to float16. A float32 loss then has float16's tolerance.
+_ROUNDED_GAPS = TOLERANCES["float16"] / TOLERANCES["float32"]
 
 
 def linear_distillation_loss(beta=0.0, temperature=1.0, weights=None, reduction="mean", **given):

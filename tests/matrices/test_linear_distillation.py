@@ -187,11 +187,12 @@ QWEN3 = [
 @pytest.mark.parametrize(("argnums", "products"), [((0, 1), 4), ((0, 1, 2, 3), 6)])
 def test_products_of_a_chunk_and_no_array_of_all_logits(argnums, products):
     loss = functools.partial(linear_distillation_loss, implementation="xla")
+    # With these features, each product has shapes of its own.
+    teacher = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((8192, 1536), (1536, 151_936)))
     with abstract_h100():
-        traced = jax.jit(jax.value_and_grad(loss, argnums)).trace(*QWEN3)
+        traced = jax.jit(jax.value_and_grad(loss, argnums)).trace(*QWEN3[:2], *teacher)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "8192x151936" not in text
-    # The first chunk stands before the loop. Both use the same functions for their logits.
     kinds = set(re.findall(r"dot_general.*: (\(.*)", text))
     assert len(kinds) == products
 

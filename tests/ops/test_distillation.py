@@ -109,6 +109,15 @@ def test_models_that_are_nearly_equal(width, dtype, beta, implementation):
 
 
 @each_beta
+@pytest.mark.parametrize("width", [45, 20_000])
+def test_equal_values_in_two_dtypes_give_exactly_0(width, beta, implementation):
+    logits = normal((16, width), "bfloat16", std=3)
+    arguments = dict(logits=logits, teacher_logits=logits.astype(np.float32), beta=beta)
+    outputs, gradients = run(distillation_loss, implementation, [np.ones(16)], **arguments)
+    assert not any(array.any() for array in (*outputs, *gradients.values()))
+
+
+@each_beta
 def test_a_large_offset_costs_no_digits(beta, implementation):
     logits, teacher = 2.0**20 + normal((3, 9000)), normal((3, 9000), seed=1) - 2.0**18
     check(distillation_loss, implementation, logits=logits, teacher_logits=teacher, beta=beta)

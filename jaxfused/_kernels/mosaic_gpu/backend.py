@@ -10,7 +10,7 @@ from jaxfused._kernels.mosaic_gpu.products import plan
 
 _LEAST_WIDTH = 8192
 _LEAST_SUMMING_WIDTH = 2560  # Kernels that sum over rows have shorter chunks, and need two a block.
-_COVERS = "it covers softmax, log_softmax, the norms and matrix products"
+_COVERS = "it covers softmax, log_softmax, the norms, Jensen-Shannon losses and matrix products"
 
 
 def declines(call: Call) -> str | None:

@@ -11,10 +11,10 @@ from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import Apply, Differentiable, Specs, Wanted
 from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays, Types
-from jaxfused._kernels.row import widen
+from jaxfused._kernels.row import unfused, widen
 from jaxfused._kernels.types import Mesh
 from jaxfused._ops import checks
-from jaxfused._ops.losses.divergence import MODELS, Divergence, check_classes
+from jaxfused._ops.losses.divergence import MODELS, Divergence, check_classes, reconciled
 from jaxfused._ops.losses.kernels import distillation as kernels
 from jaxfused._ops.rows import saved_sum
 
@@ -109,7 +109,7 @@ class _Comparison(RowOp):
             found[f"{model}peak"] = peak = self.row.peak(logits) if peak is None else peak
             gaps = (logits - peak) * self.divergence.scale
             found[f"{model}total"] = total = row_sum(f"{model}total", jnp.exp2(gaps))
-            logs[model] = gaps - jnp.log2(total)
+            logs[model] = gaps - unfused(jnp.log2(total))
         is_valid = found["total"] * found["teacher_total"] > 0
         for model, terms in self.divergence.terms(jnp, logs).items():
             found[f"{model}bits"] = jnp.where(is_valid, row_sum(f"{model}bits", terms), jnp.nan)
@@ -125,7 +125,13 @@ class _Forward(_Comparison, Differentiable):
     differentiable = ("loss",)
 
     def reference(self, **operands: jax.Array) -> Arrays:
-        _, statistics = self._compare(operands, lambda _, terms: self.row.sum(terms))
+        sums: Arrays = {}
+
+        def row_sum(name: str, terms: jax.Array) -> jax.Array:
+            sums[name] = total = self.row.sum(terms)
+            return reconciled(total, sums["total"]) if name == "teacher_total" else total
+
+        _, statistics = self._compare(operands, row_sum)
         return {"loss": self.divergence.loss(self._bits(statistics)), **statistics}
 
     def keeps(self, wanted: Wanted) -> tuple[str, ...]:

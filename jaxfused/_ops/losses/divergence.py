@@ -22,6 +22,7 @@ STUDENT, TEACHER = MODELS = "", "teacher_"
 
 _LOG2_E = math.log2(math.e)
 _FAR = 1e4  # This many bits below a probability there is only 0, in any dtype.
+_ROUNDINGS = 8  # By which two sums of the same terms may differ.
 _LEAST_WEIGHT = 1e-30  # The logarithm of a weight in the mixture has to be finite in float32.
 
 
@@ -123,6 +124,15 @@ class Divergence:
 
 def other(model: str) -> str:
     return STUDENT if model == TEACHER else TEACHER
+
+
+def reconciled(total: jax.Array, other_total: jax.Array) -> jax.Array:
+    """A sum of masses, or the other model's if only the order of adding can have parted them.
+
+    Equal rows then have equal normalisers, however a compiler lays each of them out.
+    """
+    slack = _ROUNDINGS * float(jnp.finfo(total.dtype).eps)
+    return jnp.where(abs(total - other_total) <= slack * total, other_total, total)
 
 
 def check_classes(name: str, classes: Size, teacher_classes: Size) -> None:

@@ -28,7 +28,7 @@ def normalisers(row: Row, peaks: jax.Array, totals: jax.Array, scale: float) -> 
     peak = row.peak(peaks)
     gaps = (peaks - peak) * scale
     total = row.sum(totals * jnp.exp2(gaps))
-    log_total = jnp.log2(jnp.where(total > 0, total, jnp.nan))
+    log_total = jnp.where(total > 0, jnp.log2(total), jnp.nan)
     return {"offsets": gaps - log_total, "logsumexp": (peak * scale + log_total).squeeze(row.axes)}
 
 

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, RowCall
 from jaxfused._kernels.language import Chunk, Tile, Values
+from jaxfused._kernels.row import unfused
 from jaxfused._kernels.tiles import tiling
 from jaxfused._kernels.tiles.grid import row_kernel
-from jaxfused._ops.losses.divergence import MODELS, Divergence, other
+from jaxfused._ops.losses.divergence import MODELS, Divergence, other, reconciled
 
 
 class _Distributions:
@@ -23,7 +24,8 @@ class _Distributions:
 
     def __init__(self, tile: Tile, scale: float, peaks: Arrays, totals: Arrays) -> None:
         self._tile, self._scale, self._peaks, self._totals = tile, scale, peaks, totals
-        self._log_totals = {model: tile.log2(total) for model, total in totals.items()}
+        # Otherwise a compiler may fuse another product for each model, and part equal ones.
+        self._log_totals = {model: unfused(tile.log2(total)) for model, total in totals.items()}
 
     def logs(self, chunk: Chunk) -> Arrays:
         """The log-probabilities. The peak goes first, so that a common offset costs no digits."""
@@ -52,17 +54,19 @@ def _by_model(models: tuple[str, str], values: Values) -> Arrays:
 def kullback_leibler(tile: Tile, divergence: Divergence) -> None:
     [model] = divergence.weights
     models, scale = (model, other(model)), divergence.scale
-    *sums, lead = tile.paired_sums(f"{model}logits", f"{other(model)}logits", scale, lead=True)
-    total, other_total = sums[2:]
+    first, second = (f"{own}logits" for own in models)
+    *peaks, total, other_total, lead = tile.paired_sums(first, second, scale, lead=True)
+    other_total = jnp.where(lead == 0, reconciled(other_total, total), other_total)
     bits = lead / total * scale + _log_of_ratio(other_total, total) * math.log2(math.e)
-    rows = _Distributions(tile, scale, _by_model(models, sums[:2]), _by_model(models, sums[2:]))
-    rows.finish(divergence, {model: bits})
+    totals = _by_model(models, [total, other_total])
+    _Distributions(tile, scale, _by_model(models, peaks), totals).finish(divergence, {model: bits})
 
 
 def jensen_shannon(tile: Tile, divergence: Divergence) -> None:
     scale = divergence.scale
-    sums = tile.paired_sums("logits", "teacher_logits", scale)
-    rows = _Distributions(tile, scale, _by_model(MODELS, sums[:2]), _by_model(MODELS, sums[2:]))
+    *peaks, total, teacher_total = tile.paired_sums("logits", "teacher_logits", scale)
+    totals = _by_model(MODELS, [total, reconciled(teacher_total, total)])
+    rows = _Distributions(tile, scale, _by_model(MODELS, peaks), totals)
     bits = tile.sums(lambda chunk: list(divergence.terms(tile, rows.logs(chunk)).values()))
     rows.finish(divergence, _by_model(MODELS, bits))
 
