@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from bench.case import Case, Target
 from bench.ops import (
     cross_entropy,
+    distillation,
     expert_parts,
     experts,
     layer_norm,
@@ -29,8 +30,10 @@ OPS = (
     *(rms_norm.RMS_NORM, rms_norm.ADD_RMS_NORM, layer_norm.LAYER_NORM, layer_norm.ADD_LAYER_NORM),
     rms_norm_rope.RMS_NORM_ROPE,
     *(cross_entropy.CROSS_ENTROPY, split_cross_entropy.SPLIT_CROSS_ENTROPY, log_probs.LOG_PROBS),
+    distillation.DISTILLATION_LOSS,
     *(routing.TOP_K_ROUTING, routing.DISPATCH_PLAN, top_k.TOP_K, sampling.SAMPLE),
     *(loss_head.LINEAR_CROSS_ENTROPY, loss_head.LINEAR_LOG_PROBS),
+    distillation.LINEAR_DISTILLATION_LOSS,
     *(experts.LAYER, expert_parts.RAGGED_DOT, expert_parts.DISPATCH, expert_parts.COMBINE),
     *(models.TRAINING, models.DECODING),
 )

@@ -20,12 +20,21 @@ class Measure:
     meets: Callable[[float, float], bool] = operator.le
 
 
+def _forgiving_2_microseconds(ours: float, theirs: float) -> float:
+    """The ratio of two times, which counts as 1 at most if they are that close."""
+    return min(ours / theirs, 1) if ours <= theirs + 2 else ours / theirs
+
+
 MEASURES = {
     "ceiling": Measure("Share of the ceiling", "{:.1%}", "share", meets=operator.ge),
     "speedup": Measure("Speed over", "{:.2f}x", "us", lambda a, b: b / a, operator.ge),
     "time": Measure("Time over", "{:.2f}x", "us", operator.truediv),
     "ms": Measure("Time", "{:.2f} ms", "us", lambda a, b: a / 1e3),
     "memory": Measure("Temporary memory over", "{:.3f}x", "temp_bytes", lambda a, b: a / max(b, 1)),
+    "GiB": Measure("Temporary memory", "{:.2f} GiB", "temp_bytes", lambda a, b: a / 2**30),
+    "slowdown": Measure(
+        "Time, unless within 2 microseconds, over", "{:.2f}x", "us", _forgiving_2_microseconds
+    ),
     "extra GiB": Measure("Memory beyond", "{:.2f} GiB", "temp_bytes", lambda a, b: (a - b) / 2**30),
     "temporary": Measure(
         "Temporary memory over the input", "{:.2f}x", "temp_bytes", operator.truediv, operator.lt

@@ -65,6 +65,7 @@ def test_cpu_cases_are_small_and_keep_their_rows():
         ("softmax 4096x32768 where", [221, 487]),
         ("cross_entropy 512x262144", [89, 266]),
         ("cross_entropy 1046x128256 where", [133, 354]),
+        ("distillation_loss 883x151936 KL", [177, 443]),
         ("split_cross_entropy 4096x32768 1/8 of 262144", [89, 266]),
         ("top_k_routing 16384x256 float32 k=8", [5.5, 11.1]),
         (f"dispatch 8192{QWEN3}", [99.7, 199]),
@@ -89,8 +90,12 @@ def test_a_window_counts_only_its_visible_entries():
     assert case.floor_bytes("forward") == 2 * (np.count_nonzero(weights) + weights.size)
 
 
-@pytest.mark.parametrize(("op", "products"), [("linear_cross_entropy", 3), ("linear_log_probs", 4)])
+@pytest.mark.parametrize(
+    ("op", "products"),
+    [("linear_cross_entropy", 3), ("linear_log_probs", 4), ("linear_distillation_loss", 5)],
+)
 def test_the_compiler_keeps_every_product_of_the_floor(op, products):
+    """A teacher has twice the features, so its product counts as two."""
     case = next(case for case in SMALL.values() if case.op.name == op)
     job = case.op.stand_ins["floor"](case, "train")
     # XLA counts no flops for a call of cuBLAS.

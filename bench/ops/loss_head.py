@@ -122,7 +122,7 @@ def _shrink(case: Case) -> Case:
     return dataclasses.replace(case, shape=(tokens // 256, features // 32, classes // 512))
 
 
-def _case(op: Op, shape: Shape, *targets: Target, peers: tuple[str, ...] = ()) -> Case:
+def head_case(op: Op, shape: Shape, *targets: Target, peers: tuple[str, ...] = ()) -> Case:
     providers = ("floor", "jaxfused", "xla", "triton", *peers)
     fields = dict(reference="reference", only="train", in_turns=True)
     # The default back end must be no slower than `triton`, and take little more memory.
@@ -136,12 +136,12 @@ QUARTER, MOST, AS_MUCH = (train("memory", share, "xla") for share in (0.25, 0.6,
 def _loss_cases(op: Op) -> Iterator[Case]:
     peers, ahead = ("torch.compile", "liger", "cce"), train("speedup", 1, "best peer")
     near_floor = train("time", 1.12, "floor")
-    first = _case(op, QWEN3, near_floor, QUARTER, ahead, peers=(*peers, "pallas_triton"))
+    first = head_case(op, QWEN3, near_floor, QUARTER, ahead, peers=(*peers, "pallas_triton"))
     yield first
-    tied = _case(op, QWEN3, near_floor, QUARTER)
+    tied = head_case(op, QWEN3, near_floor, QUARTER)
     yield dataclasses.replace(tied, label="tied", options=dict(transpose_kernel=True))
-    yield _case(op, LLAMA, train("time", 1.03, "floor"), MOST, ahead, peers=peers)
-    yield _case(op, GPT2, train("speedup", 2.2, "xla"), AS_MUCH, ahead, peers=peers)
+    yield head_case(op, LLAMA, train("time", 1.03, "floor"), MOST, ahead, peers=peers)
+    yield head_case(op, GPT2, train("speedup", 2.2, "xla"), AS_MUCH, ahead, peers=peers)
     in_proportion = train("time", 8 * 1.05, first.name), train("extra GiB", 1, first.name)
     longer = (8 * QWEN3[0], *QWEN3[1:])
     yield dataclasses.replace(first, shape=longer, providers=("jaxfused",), targets=in_proportion)
@@ -149,9 +149,9 @@ def _loss_cases(op: Op) -> Iterator[Case]:
 
 def _log_probs_cases(op: Op) -> Iterator[Case]:
     near_floor = train("time", 1.15, "floor")
-    yield _case(op, QWEN3, near_floor, QUARTER, peers=("torch.compile",))
-    yield _case(op, LLAMA, near_floor, MOST)
-    yield _case(op, GPT2, near_floor, AS_MUCH)
+    yield head_case(op, QWEN3, near_floor, QUARTER, peers=("torch.compile",))
+    yield head_case(op, LLAMA, near_floor, MOST)
+    yield head_case(op, GPT2, near_floor, AS_MUCH)
 
 
 LINEAR_CROSS_ENTROPY = Op(

@@ -53,6 +53,17 @@ def _by_sorting(
     return jax.random.categorical(key, jnp.where(x >= least, logits, -jnp.inf))
 
 
+def _plain(
+    key: jax.Array, x: jax.Array, return_log_prob: bool = False, **options: jax.Array | float
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    tokens = _by_sorting(key, x, **options)
+    if not return_log_prob:
+        return tokens
+    temperature = jnp.asarray(options.get("temperature", 1.0))[..., None]
+    logs = jax.nn.log_softmax(x.astype(jnp.float32) / temperature)
+    return tokens, jnp.take_along_axis(logs, tokens[:, None], -1)[:, 0]
+
+
 def _flashinfer(
     x: Tensor, key: Tensor, temperature: float = 1.0, top_p: float | None = None
 ) -> tuple[Tensor]:
@@ -71,12 +82,21 @@ def _key_first(
 
 
 def _implausible(
-    tokens: np.ndarray, x: np.ndarray, key: np.ndarray, **given: np.ndarray | float
+    tokens: np.ndarray,
+    *log_probs: np.ndarray,
+    x: np.ndarray,
+    key: np.ndarray,
+    **given: np.ndarray | float,
 ) -> str | None:
     """Each token must be in its row's kept set, and together they must be spread over them."""
     defaults = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
     options = [np.broadcast_to(given.get(name, off), len(x)) for name, off in defaults.items()]
     x, places = x.astype(np.float32), []
+    for found in log_probs:
+        logits = x.astype(np.float64) / options[0][:, None]
+        expected = logits[np.arange(len(x)), tokens] - np.logaddexp.reduce(logits, -1)
+        if not np.allclose(found, expected, atol=1e-4):
+            return f"a log-probability is off by {np.abs(found - expected).max():.2g}"
     for token, row, temperature, k, top_p, min_p in zip(tokens, x, *options, strict=True):
         # Tied logits are one value here, and there are few others in half precision.
         values, counts = (a[::-1] for a in np.unique(row, return_counts=True))
@@ -126,11 +146,23 @@ def _cases(op: Op) -> Iterator[Case]:
             targets = (Target("forward", "speedup", factor, "xla"),)
             case = Case(op, shape, dtype, f"{spread} {kind}", targets=targets, **kinds[kind])
             yield dataclasses.replace(case, cold=(spread, factor) == ("flat", 15))
+            if shape[1] == 151936 and spread == "peaked":
+                yield _with_log_prob(case)
+
+
+def _with_log_prob(case: Case) -> Case:
+    return dataclasses.replace(
+        case,
+        label=f"{case.label}, log-probability",
+        options={**case.options, "return_log_prob": True},
+        targets=(Target("forward", "slowdown", 1.1, case.name),),
+        peers=False,
+    )
 
 
 SAMPLE = Op(
     "sample",
-    expressions=dict(xla=_by_sorting, flashinfer=_flashinfer),
+    expressions=dict(xla=_plain, flashinfer=_flashinfer),
     cases=_cases,
     floor_bytes=passes(x=(1, 0)),
     note=(
