@@ -73,7 +73,7 @@ def examples(session: nox.Session) -> None:
     session.install("-e", ".[examples]")
     for example in sorted(Path("examples").glob("*.py")):
         session.run("python", example)
-    for name in "generate", "perplexity", "finetune":
+    for name in "generate", "perplexity", "finetune", "distil":
         session.run("python", "-m", f"examples.smollm.{name}")
 
 

@@ -10,7 +10,7 @@ from tests.frameworks import require
 
 require("flax.nnx")
 
-from examples.smollm import finetune, generate, model  # noqa: E402
+from examples.smollm import distil, finetune, generate, model  # noqa: E402
 
 CONFIG = model.CONFIG | dict(
     hidden_size=36, intermediate_size=16, num_hidden_layers=2, vocab_size=50
@@ -41,6 +41,18 @@ def test_both_losses_give_one_curve(monkeypatch):
     plain, fused = (
         finetune.train(model.with_random_weights(CONFIG, model.PLAIN), f, [TOKENS] * 8, 1e-2)
         for f in (finetune.optax_loss, finetune.fused_loss)
+    )
+    assert fused[-1] < fused[0] / 2
+    np.testing.assert_allclose(fused, plain, rtol=1e-3)
+
+
+def test_both_distillation_losses_give_one_curve():
+    teacher = model.with_random_weights(CONFIG | dict(hidden_size=54), model.PLAIN)
+    lessons = distil.lessons_of(teacher, [TOKENS]) * 8
+    losses = (functools.partial(f, temperature=2.0) for f in (distil.optax_loss, distil.fused_loss))
+    plain, fused = (
+        finetune.train(model.with_random_weights(CONFIG, model.PLAIN), loss, lessons, 1e-2)
+        for loss in losses
     )
     assert fused[-1] < fused[0] / 2
     np.testing.assert_allclose(fused, plain, rtol=1e-3)
