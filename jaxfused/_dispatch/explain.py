@@ -1,8 +1,10 @@
 """`explain`: which implementation each call in a program gets, and why."""
 
+import contextlib
 import contextvars
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -18,11 +20,13 @@ from jaxfused._dispatch.op import Log, Record, Request
 from jaxfused._kernels.types import MeshAxis
 
 _MARK = "jaxfused.record"
+_REPLACED_LINE = re.compile(r"fuse\[(.+?)\]")
 # XLA does not tell us the names of Auto axes, so we make some up, which begin with this.
 UNNAMED = "jaxfused_axis"
 
 # The arguments that `explain` traces, by their position among the leaves of all the arguments.
 Traced: TypeAlias = dict[int, jax.Array | np.ndarray | jax.ShapeDtypeStruct]
+Callers: TypeAlias = tuple[ir.OpView, ...]
 
 
 class LaterStep(Record):
@@ -64,7 +68,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Ex
         call adds. A call in a loop is listed once, and a call whose result is unused is not
         listed. The loss head and the expert layer have a record for each of their steps, with the
         shape that the step works on. The tuple prints as a table, which indents all the steps of
-        a call but the first.
+        a call but the first. If `fuse` made a call, its reason ends with the line that it replaces.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxfused
@@ -116,19 +120,36 @@ def _records(lowered: jax.stages.Lowered, log: Log) -> list[list[Record]]:
     module = lowered.compiler_ir()
     assert isinstance(module, ir.Module)
     # Equal calls share their code, but XLA may shard each differently and asks in any order.
-    apart = any(map(hook.is_callback, _in_order(module)))
+    apart = any(hook.is_callback(operation) for operation, _ in _in_order(module))
     found: list[list[Record]] = []
     callbacks = []
-    for operation in _in_order(module, apart):
+    lines = []
+    for operation, callers in _in_order(module, apart):
         if _MARK in operation.attributes:
             number = int(ir.StringAttr(operation.attributes[_MARK]).value)
             found.append([log.records[number]])
         elif hook.is_callback(operation):
             found.append([])  # The callback fills this list while XLA compiles.
             callbacks.append((operation, Log(found[-1])))
+        else:
+            continue
+        lines.append(
+            _REPLACED_LINE.search(" ".join(str(o.location) for o in (*callers, operation)))
+        )
     if callbacks:
         hook.compile_apart(lowered, callbacks)
+    for records, line in zip(found, lines, strict=True):
+        if line and records and not isinstance(records[0], LaterStep):
+            records[0] = records[0]._replace(reason=f"{records[0].reason}; replaces {line[1]}")
     return found
+
+
+def replacing(line: str) -> contextlib.AbstractContextManager[object]:
+    """Mark the calls made in this context as standing for a line of the user's source.
+
+    The mark is a name scope, so it follows a call into its backward pass and into a profile.
+    """
+    return jax.named_scope(f"fuse[{line}]")
 
 
 def _on_abstract_devices(mesh: AbstractMesh, arrays: Traced) -> tuple[AbstractMesh, Traced]:
@@ -173,25 +194,25 @@ def note(request: Request, main: ShapedArray, implementation: str, reason: str) 
         log.records.append(record)
 
 
-def _in_order(module: ir.Module, apart: bool = False) -> Iterator[ir.OpView]:
-    """Yield the operations in the order in which they run, following calls into functions.
+def _in_order(module: ir.Module, apart: bool = False) -> Iterator[tuple[ir.OpView, Callers]]:
+    """Yield the operations in the order in which they run, each with the calls that lead to it.
 
     With `apart`, each call is first given its own copy of the function that it calls.
     """
     functions = ir.SymbolTable(module.operation)
 
-    def visit(operation: ir.OpView) -> Iterator[ir.OpView]:
-        yield operation
+    def visit(operation: ir.OpView, callers: Callers) -> Iterator[tuple[ir.OpView, Callers]]:
+        yield operation, callers
         if "callee" in operation.attributes:
             callee = functions[ir.FlatSymbolRefAttr(operation.attributes["callee"]).value]
             if apart:
                 callee = callee.operation.clone(ip=ir.InsertionPoint(module.body)).opview
                 name = functions.insert(callee).value  # The table picks a name that is free.
                 operation.attributes["callee"] = ir.FlatSymbolRefAttr.get(name, module.context)
-            yield from visit(callee)
+            yield from visit(callee, (*callers, operation))
         for region in operation.regions:
             for block in region:
                 for inner in block:
-                    yield from visit(inner)
+                    yield from visit(inner, callers)
 
-    return visit(functions["main"])
+    return visit(functions["main"], ())
