@@ -4,6 +4,7 @@ from jaxfused._dispatch.explain import explain
 from jaxfused._ops.experts.layer import mixture_of_experts
 from jaxfused._ops.experts.pairs import combine, dispatch
 from jaxfused._ops.experts.ragged_dot import ragged_dot
+from jaxfused._ops.fuse import fuse
 from jaxfused._ops.loss_head.cross_entropy import linear_cross_entropy
 from jaxfused._ops.loss_head.distillation import linear_distillation_loss
 from jaxfused._ops.loss_head.log_probs import linear_log_probs
@@ -30,6 +31,7 @@ __all__ = [
     "dispatch_plan",
     "distillation_loss",
     "explain",
+    "fuse",
     "layer_norm",
     "linear_cross_entropy",
     "linear_distillation_loss",

@@ -34,6 +34,7 @@ SIGNATURES = {
     "mixture_of_experts": "x, weights, indices, gate, up, down, *, "
     f"activation={jax.nn.silu!r}, implementation=None",
     "explain": "fn, /, *args, **kwargs",
+    "fuse": "fn, /",
 }
 
 
