@@ -44,13 +44,14 @@ PEERS = {
 PROVIDERS = {
     "floor": Provider(),  # The op's products alone, through cuBLAS.
     "jaxfused": Provider(),
+    "fuse": Provider(),  # The plain model under `jaxfused.fuse`.
     "xla": Provider(),
     "plainest": Provider(),  # jaxfused's expert layer of the same size, in the default layout.
     "argmax": Provider(),  # A plain router that repeats `argmax` and does not sort.
     **BACK_ENDS,
     **PEERS,
 }
-ON_A_CPU = ("floor", "jaxfused", "xla", "plainest")
+ON_A_CPU = ("floor", "jaxfused", "fuse", "xla", "plainest")
 
 
 def installed() -> list[str]:

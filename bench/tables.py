@@ -14,6 +14,7 @@ Table = list[list[str]]
 DIRECTIONS = ("forward", "train")
 TITLES = {"floor": "Floor", "xla": "Plain JAX", "liger": "Liger", "cce": "Cut Cross-Entropy"}
 TITLES |= {"sonicmoe": "SonicMoE", "flashinfer": "FlashInfer", "plainest": "Default layout"}
+TITLES |= {"fuse": "`fuse`"}
 # A row op's time varies by this factor from one run to the next.
 TIE = 1.01
 

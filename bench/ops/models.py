@@ -1,4 +1,4 @@
-"""Whole models, with and without jaxfused. A shape is sequences x positions."""
+"""Whole models: plain, converted by hand, and under `fuse`. A shape is sequences x positions."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from bench.lazy import Module, jax, jnp
 from bench.ops.common import TIE, scalar_loss, train
 
 decoder, traverse_util = Module("bench.decoder"), Module("flax.traverse_util")
+jaxfused = Module("jaxfused")
 
 GPT2 = Config(layers=12, width=768, heads=12, vocabulary=50_257, length=1024)
 QWEN3 = RotaryConfig(28, 1024, 16, 8, head_width=128, hidden=3072, vocabulary=151_936, length=2048)
@@ -22,6 +23,21 @@ def _loss(
 ) -> jax.Array:
     params = traverse_util.unflatten_dict(flat, "/")["params"]
     return decoder.loss(decoder.build(config, fused), params, x, labels)
+
+
+def _loss_under_fuse(
+    x: jax.Array, config: Config | RotaryConfig, **operands: jax.Array
+) -> jax.Array:
+    """The plain model, unedited. Its experts call `jax.lax.ragged_dot`, whatever its rival's do."""
+    if isinstance(config, RotaryConfig):
+        config = dataclasses.replace(config, ragged_dot="xla")
+    return jaxfused.fuse(_loss)(False, x, config=config, **operands)
+
+
+def _next_logits_under_fuse(
+    x: jax.Array, **operands: jax.Array | Config
+) -> tuple[jax.Array, jax.Array]:
+    return jaxfused.fuse(_next_logits)(False, x, **operands)
 
 
 def _next_logits(
@@ -76,15 +92,24 @@ def _shrink(case: Case) -> Case:
     return dataclasses.replace(case, shape=(case.shape[0], 32), options=options)
 
 
+def _targets_of_fuse(config: Config | RotaryConfig, plain: Target) -> Iterator[Target]:
+    """`fuse` is never behind plain JAX, and trains a dense model as well as the edits by hand."""
+    target = functools.partial(Target, plain.direction, provider="fuse")
+    yield target("speedup", min(plain.value, 1), plain.against)
+    if plain.direction == "train" and not getattr(config, "experts", 0):
+        yield target("time", 1.02, "jaxfused")
+        yield target("memory", 1.1, "jaxfused")
+
+
 def _case(op: Op, label: str, config: Config | RotaryConfig, batch: int, *targets: Target) -> Case:
     plain, direction = targets[0].against, targets[0].direction
-    providers = ("jaxfused", plain)
+    providers = ("jaxfused", "fuse", plain)
     return Case(
         op,
         (batch, config.length),
         label=label,
         options=dict(config=config),
-        targets=targets,
+        targets=(*targets, *_targets_of_fuse(config, targets[0])),
         providers=providers,
         reference=plain,
         # Tuning the expanded products of `lax.ragged_dot` takes minutes, so neither side is tuned.
@@ -132,6 +157,7 @@ TRAINING = Op(
     "training",
     expressions=dict(
         jaxfused=functools.partial(_loss, True),
+        fuse=_loss_under_fuse,
         xla=functools.partial(_loss, False),
         tokamax=functools.partial(_loss, False),
     ),
@@ -146,7 +172,9 @@ DECODING = dataclasses.replace(
     TRAINING,
     name="decoding",
     expressions=dict(
-        jaxfused=functools.partial(_next_logits, True), xla=functools.partial(_next_logits, False)
+        jaxfused=functools.partial(_next_logits, True),
+        fuse=_next_logits_under_fuse,
+        xla=functools.partial(_next_logits, False),
     ),
     cases=_decoding_cases,
     note="One token for each sequence. Shapes are sequences x positions in the cache.",
