@@ -48,8 +48,6 @@ def obstacle(ctx: Context, imagined: bool) -> str | None:
     A mesh is `imagined` where `explain` asks about devices that are not there.
     """
     module = ctx.module_context
-    if isinstance(module.axis_context, mlir.SPMDAxisContext):
-        return "this shard_map leaves some axes Auto; make them Explicit or Manual"
     # A back end calls every vendor's platform "gpu", while a program names the vendor's own.
     is_for_gpu = not {"cuda", "rocm", "oneapi"}.isdisjoint(module.platforms)
     if imagined or not module.backend or (module.backend.platform == "gpu") != is_for_gpu:

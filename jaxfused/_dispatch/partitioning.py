@@ -22,9 +22,9 @@ from jaxlib.xla_client import HloSharding
 
 from jaxfused._dispatch import compat, explain, hook
 from jaxfused._dispatch.op import Log, Request
+from jaxfused._dispatch.partly_manual import PartlyManual
 from jaxfused._dispatch.reference import array_types, axes_in
 from jaxfused._dispatch.sharding import on_one_device
-from jaxfused._kernels.call import Types
 
 
 def over_auto_mesh(
@@ -32,11 +32,11 @@ def over_auto_mesh(
 ) -> Sequence[ir.Value]:
     """Lower a call as an operation that XLA replaces, once it has chosen the shardings."""
     arrays = array_types(request, compat.shaped(ctx.avals_in))
-    devices = hook.device_count(ctx)
+    devices, around = hook.device_count(ctx), PartlyManual.around(ctx)
     # The callback runs later, when neither the card nor this setting can be looked up.
     request = dataclasses.replace(request, card=compat.target_card(ctx))
     x64 = jax.enable_x64.value
-    facts = request, arrays, devices, x64, ctx.module_context.platforms, _installation()
+    facts = request, arrays, devices, around, x64, ctx.module_context.platforms, _installation()
     key = hook.KEY_PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def partition(
@@ -45,7 +45,11 @@ def over_auto_mesh(
         unused_results: object,
         log: Log | None = None,
     ) -> hook.Partitioned:
-        mesh, decoded = _decode(shardings, devices)
+        if around:
+            mesh, (group, decoded, probe) = around.mesh, around.decode(shardings)
+        else:
+            mesh, decoded = _decode(shardings, devices)
+            group = mesh
         given = {
             name: axes_in(spec or PartitionSpec(), arrays[name].ndim)
             for name, spec in request.named(decoded).items()
@@ -54,22 +58,25 @@ def over_auto_mesh(
         logged = dataclasses.replace(request, log=log)
         local, in_specs, out_specs = on_one_device(logged, given, specs, mesh)
         local = hook.without_locations(jax.enable_x64(x64)(local))
-        results = [NamedSharding(mesh, spec) for spec in out_specs]
-        operands = tuple(NamedSharding(mesh, spec) for spec in in_specs)
+        results = [NamedSharding(group, spec) for spec in out_specs]
+        operands = tuple(NamedSharding(group, spec) for spec in in_specs)
+        if around:
+            return mesh, lambda *arrays: local(*arrays[:-1]), results, (*operands, probe)
         return mesh, local, results, operands
 
-    return hook.call_back(ctx, values, partition, _sharding_rule(request, arrays), key)
+    factors = list(request.op.factors(arrays).values())
+    if around:
+        factors.insert(len(values), [None] * len(around.free))
+        values = [*values, around.probe(ctx)]
+        ctx = ctx.replace(avals_in=[*ctx.avals_in, around.probe_type])
+    return hook.call_back(ctx, values, partition, _sharding_rule(factors, len(values)), key)
 
 
-def _sharding_rule(request: Request, arrays: Types) -> str:
+def _sharding_rule(factors: Sequence[Sequence[str | None]], operands: int) -> str:
     """Write the op's axes in Shardy's notation, such as "axis2 axis1, own0 own1 -> axis2 axis1"."""
     unique = (f"own{number}" for number in itertools.count())
-    terms = [
-        " ".join(factor or next(unique) for factor in factors)
-        for factors in request.op.factors(arrays).values()
-    ]
-    count = len(request.operands)
-    return f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}"
+    terms = [" ".join(factor or next(unique) for factor in own) for own in factors]
+    return f"{', '.join(terms[:operands])} -> {', '.join(terms[operands:])}"
 
 
 @functools.cache

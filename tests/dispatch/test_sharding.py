@@ -151,9 +151,30 @@ def test_manual_batch_with_explicit_queries(op):
 
 @for_each([BY_ID[name] for name in ("masked_softmax_causal", "rms_norm", "cross_entropy")])
 def test_manual_batch_with_auto_queries(op):
-    call = shard_mapped(op, op.call(None), BATCH, axis_names={"data"})
+    """A back end that is named raises an error if it cannot have the call."""
+    call = shard_mapped(op, op.call("interpret"), BATCH, axis_names={"data"})
     found = check_on_mesh(op, with_gradients(op, call), cpu_mesh(AUTO), ROWS)
     assert set(found) <= {"all-reduce"}
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("manual", ["data", "model"])
+def test_a_row_that_is_split_over_the_auto_axis_of_a_shard_map(manual):
+    op, [auto] = BY_ID["cross_entropy"], {"data", "model"} - {manual}
+    call = shard_mapped(op, op.call("interpret"), {"b": manual}, axis_names={manual})
+    found = check_on_mesh(op, with_gradients(op, call), cpu_mesh(AUTO), {"b": manual, "k": auto})
+    assert set(found) == {"all-reduce"}
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize(("manual", "queries", "columns"), ["abc", "bca", "cba"])
+def test_a_shard_map_that_leaves_two_axes_auto(manual, queries, columns):
+    """XLA numbers the devices in the order in which an array uses the axes, not the mesh's."""
+    op = BY_ID["rms_norm"]
+    mesh = jax.make_mesh((2, 2, 2), tuple("abc"), (AxisType.Auto,) * 3, devices=jax.devices("cpu"))
+    call = shard_mapped(op, op.call("interpret"), {"b": manual}, axis_names={manual})
+    layout = {"b": manual, "q": queries, "k": columns}
+    assert set(check_on_mesh(op, with_gradients(op, call), mesh, layout)) == {"all-reduce"}
 
 
 @for_each([BY_ID[name] for name in ("masked_softmax_causal", "rms_norm", "top_k_routing")])
