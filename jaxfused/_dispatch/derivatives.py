@@ -5,6 +5,7 @@ A `custom_vjp` alone refuses `jvp`, `jacfwd` and `hessian`. So the primitive's J
 also under `checkpoint` and `scan`. Run forwards, it is the pullback's transpose in jnp.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -117,6 +118,12 @@ def _perturbed(primals: Primals, tangents: Tangents) -> tuple[list[int], Primals
     return free, [primals[number] for number in free], [tangents[number] for number in free]
 
 
+def _in_jnp(request: Request) -> Callable[..., list[jax.Array]]:
+    """Return the call as a function that JAX can differentiate and transpose."""
+    request = dataclasses.replace(request, op=request.op.for_derivatives())
+    return functools.partial(reference, request=request)
+
+
 def _tangent_type(primal: jax.Array) -> ShapedArray:
     return jax.typeof(primal).to_tangent_aval()
 
@@ -129,7 +136,7 @@ def jvp(primals: Primals, tangents: Tangents, *, request: Request) -> tuple[Prim
         results = bind_flat(*primals, request=request)
         if not free:
             return results, [ad.Zero(_tangent_type(result)) for result in results]
-        in_jnp = _restricted(functools.partial(reference, request=request), primals, free)
+        in_jnp = _restricted(_in_jnp(request), primals, free)
         return results, jax.jvp(in_jnp, values, tangents)[1]
 
     wanted = tuple((request.operands[number], jax.typeof(primals[number])) for number in free)
@@ -158,7 +165,7 @@ def transpose(cotangents: Tangents, *args: Argument, request: Request) -> list[j
         for number, arg in enumerate(args)
         if isinstance(arg, ad.UndefinedPrimal)
     }
-    linear = _restricted(functools.partial(reference, request=request), args, list(zeros))
+    linear = _restricted(_in_jnp(request), args, list(zeros))
     # Unlike `linear_transpose`, `vjp` takes loops that also carry values which are not linear.
     _, transposed = jax.vjp(linear, *zeros.values())
     gradients = transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents])

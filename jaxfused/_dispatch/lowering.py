@@ -112,16 +112,21 @@ def _in_steps(
 
 
 def _with_collectives(ctx: Context, request: Request) -> Request:
-    """Add the collectives of a split row. The kernels use the same ones as the reference."""
+    """Add the collectives over the op's `shared_axes` to those that `explain` lists."""
+    added = request.op.exchanges() or _collectives_of_a_row(ctx, request)
+    distinct = tuple(dict.fromkeys([*request.collectives, *added]))
+    return dataclasses.replace(request, collectives=distinct)
+
+
+def _collectives_of_a_row(ctx: Context, request: Request) -> list[str]:
+    """Describe what a split row exchanges. The kernels use the same ones as the reference."""
     text = str(jax.make_jaxpr(functools.partial(reference, request=request))(*ctx.avals_in))
     kinds = {
         "psum": "all-reduces of a few numbers a row",
         "all_gather": "an all-gather of candidates",
     }
     over = explain.over(request.op.shared_axes)
-    added = [f"adds {kind} {over}" for primitive, kind in kinds.items() if primitive in text]
-    distinct = tuple(dict.fromkeys([*request.collectives, *added]))
-    return dataclasses.replace(request, collectives=distinct)
+    return [f"adds {kind} {over}" for primitive, kind in kinds.items() if primitive in text]
 
 
 def _describe(ctx: Context, request: Request) -> Call:

@@ -153,6 +153,15 @@ class MatrixOp(Op):
                     found += [mesh_axis for mesh_axis in names if mesh.shape[mesh_axis] > 1]
         return tuple(dict.fromkeys(found))
 
+    def resplit(self, specs: Specs, **splits: MeshAxes) -> Specs:
+        """Return `specs`, with some of `layout`'s axes split over the given mesh axes instead."""
+        changed = {}
+        for name, spec in specs.items():
+            own = self.own_axes(name)
+            axes = [""] * (len(spec) - len(own)) + own
+            changed[name] = tuple(map(splits.get, axes, spec))
+        return changed
+
     def summed_over(self, name: str, specs: Specs, mesh: Mesh) -> MeshAxes:
         done = {*itertools.chain(*specs[name]), *self.shared_axes}
         return tuple(axis for axis in self.splitting(specs, mesh) if axis not in done)

@@ -89,6 +89,18 @@ class Op:
         """Compute one device's results from its shards of the operands."""
         raise NotImplementedError
 
+    def other_collectives(self, specs: Specs, mesh: Mesh) -> list[str]:
+        """Describe, for `explain`, what `on_device` exchanges apart from the sums of results."""
+        return []
+
+    def exchanges(self) -> list[str] | None:
+        """Describe what the devices of `shared_axes` exchange, unless it is a row's statistics."""
+        return None
+
+    def for_derivatives(self) -> "Op":
+        """Return an op that computes the same function, and whose reference JAX differentiates."""
+        return self
+
     def without_idle_axes(self) -> "Op":
         """Return the op without those `shared_axes` that have a single device."""
         return self

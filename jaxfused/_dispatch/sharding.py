@@ -33,7 +33,7 @@ def _collectives(request: Request, given: Specs, specs: Specs, mesh: Mesh) -> li
             action = f"adds an all-reduce of {name}"
         if axes:
             collectives.append(f"{action} {explain.over(axes)}")
-    return collectives
+    return collectives + request.op.other_collectives(specs, mesh)
 
 
 def on_one_device(

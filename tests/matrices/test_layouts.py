@@ -1,7 +1,5 @@
 """`mixture_of_experts` on matrices and biases as models store them."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -91,21 +89,3 @@ def test_a_remat_policy_can_save_the_pre_activations():
         return sum(record.op == "mixture_of_experts" for record in jaxfused.explain(step, arrays))
 
     assert 2 * forward_steps("jaxfused_pre_activations") == forward_steps("another") > 0
-
-
-@pytest.mark.parametrize("layout", ["biases", "halves", "interleaved", "transposed"])
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_split_hidden_adds_down_bias_once(layout, axis_type):
-    arguments = stored_as(layer(), **LAYOUTS[layout])
-    loss, arrays = loss_and_gradients(arguments)
-    step = jax.jit(jax.value_and_grad(loss))
-    expected = step(arrays)
-    mesh = jax.make_mesh((4,), ("model",), (axis_type,), devices=jax.devices("cpu")[:4])
-
-    def placed(array):
-        spec = jax.P(*("model" if size in (40, 80) else None for size in array.shape))
-        return jax.device_put(array, jax.NamedSharding(mesh, spec))
-
-    with jax.set_mesh(mesh):
-        found = step(jax.tree.map(placed, arrays))
-    jax.tree.map(functools.partial(assert_close, axis=None, slack=4), found, expected)

@@ -173,7 +173,7 @@ def test_devices_add_their_shares_before_rounding(axis_types):
 
 
 @pytest.mark.parametrize("implementation", ["xla", "interpret"])
-def test_expert_parallelism(implementation):
+def test_expert_parallelism_by_hand(implementation):
     """Each device holds two experts and a quarter of the tokens."""
     arguments = layer((32,), 8, 16, 3, 8)
     indices = arguments.pop("indices")

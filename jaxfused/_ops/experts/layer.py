@@ -1,18 +1,24 @@
-"""`mixture_of_experts`: its arguments. `passes.py` has its steps."""
+"""`mixture_of_experts`: its arguments. `__init__.py` lists the files that run it."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
+from jaxfused._dispatch import compat
 from jaxfused._dispatch.apply import apply
+from jaxfused._dispatch.op import MeshAxes
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.types import DType
+from jaxfused._kernels.types import DType, MeshAxis, Size
 from jaxfused._ops import checks
+from jaxfused._ops.experts import rounds
 from jaxfused._ops.experts.gating import traced
 from jaxfused._ops.experts.layout import PACKINGS, Layout, Packing
-from jaxfused._ops.experts.passes import Layer
+from jaxfused._ops.experts.ops import Layer
+from jaxfused._ops.experts.split import Split
 from jaxfused._ops.experts.unfused import unfused_layer
 from jaxfused._ops.rows import accumulator
 
@@ -33,6 +39,7 @@ def mixture_of_experts(
     gate_bias: ArrayLike | None = None,
     up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
+    axis_name: checks.AxisName = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """The whole expert layer after a router. No token is dropped.
@@ -45,10 +52,15 @@ def mixture_of_experts(
     pre-activations, which are the results of the first products. Their `checkpoint_name` is
     `"jaxfused_pre_activations"`, so that a remat policy can save or offload them.
 
+    Experts that a mesh splits work where they are. Devices with the same tokens add up their
+    experts' parts. Devices with different tokens gather either the tokens or the matrices,
+    whichever is fewer bytes, and `explain` says which.
+
     The kernels run an `activation` or a `gating` that is made of arithmetic, comparisons, `exp`,
     `log`, `tanh`, `erf` and roots, as those of `jax.nn` are. Any other, and any that holds an array
     or a traced value, runs between `dispatch`, `ragged_dot` and `combine`, which `explain` then
-    lists. That is slower, it copies a transposed matrix, and under a mesh it gathers the tokens.
+    lists. That is slower, it copies a transposed matrix, and under a mesh it gathers the tokens
+    and keeps room for all their pairs on every device.
 
     Args:
         x: `(..., features)` tokens. Matrices of a wider dtype, such as float32 master weights, are
@@ -71,6 +83,10 @@ def mixture_of_experts(
         gate_bias: `(experts, hidden)`, added before the activation.
         up_bias: `(experts, hidden)`, or `(experts, 2 * hidden)` if it is `packed`.
         down_bias: `(experts, features)`, added to an expert's result before its routing weight.
+        axis_name: Inside `shard_map`, the mesh axis or axes over which the experts are split in
+            equal, contiguous parts. `indices` count all the experts. The tokens may be split over
+            the same axes or be the same on every device, and the result is laid out as `x` is.
+            With `check_vma=False` they count as split, which is right for both but slower.
         implementation: The back end. None picks the fastest that can run the call.
 
     Returns:
@@ -102,10 +118,43 @@ def mixture_of_experts(
     wide = accumulator(dtype)
     middle = _middle(layout, activation, gating, wide)
     fused = traced(middle, len(layout.projections), layout.hidden(parameters["up"]), wide)
+
+    arrays = {"x": x, "weights": weights, "indices": indices} | parameters
+    sizes = dict(checks.row(-1, 1, axis_name).across)
+    same_tokens = _axes_with_the_same_tokens(sizes, arrays)
+    split = Split.of(sizes, tuple(a for a in sizes if a not in same_tokens), arrays, dtype)
+    if differing := tuple(a for a in sizes if a not in compat.varying_axes(x)):
+        arrays["x"] = lax.pcast(x, differing, to="varying")
+
     if fused is None:
-        return unfused_layer(x, weights, indices, parameters, layout, middle, dtype, implementation)
-    op = Layer(x.ndim - 1, checks.precision(), fused, layout, dtype)
-    return apply(op, implementation, x=x, weights=weights, indices=indices, **parameters)["y"]
+        y = unfused_layer(arrays, layout, split, middle, dtype, implementation)
+    else:
+        saved_slots = _saved_slots(indices.shape[-1], split)
+        op = Layer(x.ndim - 1, layout, dtype, split, saved_slots, checks.precision(), fused)
+        y = apply(op, implementation, **arrays)["y"]
+    return lax.psum(y, same_tokens) if same_tokens else y
+
+
+def _axes_with_the_same_tokens(sizes: dict[MeshAxis, int], arrays: Arrays) -> MeshAxes:
+    """Return those of `axis_name`'s axes along which JAX knows that the tokens are the same."""
+    if not (sizes and compat.checks_varying_axes()):
+        return ()
+    varying = {name: compat.varying_axes(array) for name, array in arrays.items()}
+    tokens = varying.pop("x") | varying.pop("weights") | varying.pop("indices")
+    for name, own in varying.items():
+        if whole := [axis for axis, size in sizes.items() if size > 1 and axis not in own]:
+            raise ValueError(
+                f"axis_name has {whole}, but {name} is the same on the devices along it. Split its "
+                "experts over it in in_specs, or leave it out of axis_name."
+            )
+    return tuple(axis for axis in sizes if axis not in tokens)
+
+
+def _saved_slots(k: Size, split: Split) -> Size:
+    """How many rows a device saves for each of its own tokens: enough for the first round."""
+    if split.parts == 1:
+        return k
+    return math.ceil(k * (1 + rounds.MARGIN) / split.copies) if isinstance(k, int) else 0
 
 
 def _check_routing(x: jax.Array, weights: jax.Array, indices: jax.Array) -> None:

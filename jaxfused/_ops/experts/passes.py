@@ -1,21 +1,19 @@
-"""The expert layer's forward and backward pass on one device, as lists of steps."""
+"""The expert layer's forward and backward pass over some rows, as lists of steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._dispatch.matrix_op import MatrixOp
-from jaxfused._dispatch.op import Apply, Differentiable, Op, Specs, Wanted
+from jaxfused._dispatch.op import Apply
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.matrices.groups import edges_of
-from jaxfused._kernels.row import Row, widen
-from jaxfused._kernels.types import DType, Mesh, Size
+from jaxfused._kernels.row import widen
+from jaxfused._kernels.types import DType, Size
 from jaxfused._ops.experts.gating import Gating
 from jaxfused._ops.experts.layout import Layout
+from jaxfused._ops.experts.lineup import Rows, sorted_rows, unsorted_rows
 from jaxfused._ops.experts.steps import (
     Collect,
     GroupedOuter,
@@ -23,46 +21,11 @@ from jaxfused._ops.experts.steps import (
     GroupedSum,
     Hidden,
     HiddenGradient,
-    Spread,
 )
-from jaxfused._ops.routing.dispatch_plan import Plan
 from jaxfused._ops.rows import take_rows
 
-PRE_ACTIVATIONS = ("pre_gate", "pre_up")
 # With this many experts for each pair, few pairs share one, and sorting them gains nothing.
 _EXPERTS_FOR_A_PAIR = 8
-
-
-class Rows(NamedTuple):
-    """How the pairs are lined up for the products. `steps.py` describes the fields."""
-
-    order: jax.Array
-    places: jax.Array
-    edges: jax.Array
-    matrices: jax.Array | None = None
-
-    @property
-    def by_token(self) -> Arrays:
-        """The operands with which a token finds its rows."""
-        return {"places": self.places, "count": self.edges[-1:]}
-
-
-def _sorted(apply: Apply, name: str, indices: jax.Array, experts: Size) -> Rows:
-    """Sort the pairs by expert, with padding last."""
-    plan = apply(Plan(Row(), experts, name), indices=indices.reshape(indices.size))
-    places = plan["inverse_order"].reshape(indices.shape)
-    return Rows(plan["order"], places, edges_of(plan["group_sizes"], indices.size))
-
-
-def _unsorted(indices: jax.Array, experts: Size) -> Rows:
-    """Leave the pairs as they are, each a group of its own."""
-    edges = jnp.arange(indices.size + 1, dtype=jnp.int32)
-    places = jnp.where(_is_real(indices, experts), edges[:-1].reshape(indices.shape), -1)
-    return Rows(edges[:-1], places, edges, matrices=indices.ravel())
-
-
-def _is_real(indices: jax.Array, experts: Size) -> jax.Array:
-    return (indices >= 0) & (indices < experts)
 
 
 def _given(**operands: jax.Array | None) -> Arrays:
@@ -70,192 +33,147 @@ def _given(**operands: jax.Array | None) -> Arrays:
 
 
 @dataclass(frozen=True)
-class _Pass(MatrixOp):
+class Passes:
+    """The layer on the tokens and the experts that one device has at hand."""
+
+    apply: Apply
+    name: str
     precision: lax.Precision
     gating: Gating
-    storage: Layout
-    dtype: DType  # Of the products' factors.
+    layout: Layout
+    arrays: Arrays  # The layer's arguments, and `dy` for a backward pass. Factors have one dtype.
 
     @property
-    def layout(self) -> Mapping[str, str]:
-        return {
-            **dict.fromkeys(("x", "y"), "... features"),
-            **dict.fromkeys(("weights", "indices"), "... slots"),
-            **dict.fromkeys(PRE_ACTIVATIONS, "... slots hidden"),
-            **self.storage.axes,
-        }
+    def slots(self) -> Size:
+        return self.arrays["indices"].shape[1]
 
-    @property
-    def whole(self) -> Sequence[str]:
-        packed = ("hidden", "packed_hidden") if self.storage.packed else ()
-        return "experts", "features", "slots", *packed
-
-    def on_device(self, apply: Apply, specs: Specs, mesh: Mesh, operands: Arrays) -> Arrays:
-        """Devices that split `hidden` add up their results, so only the first adds `down_bias`."""
-        axes = self.splitting(specs, mesh, "hidden")
-        if not axes or "down_bias" not in operands:
-            return super().on_device(apply, specs, mesh, operands)
-        is_first = lax.axis_index(axes) == 0
-
-        def applying(op: Op, **operands: jax.Array) -> Arrays:
-            results = apply(op, **operands)
-            if "ddown_bias" in results:
-                results["ddown_bias"] = jnp.where(is_first, results["ddown_bias"], 0)
-            return results
-
-        bias = jnp.where(is_first, operands["down_bias"], 0)
-        return super().on_device(applying, specs, mesh, operands | {"down_bias": bias})
-
-    def _as_factors(self, operands: Arrays) -> Arrays:
-        factors = ("x", "dy", "gate", "up", "down")
-        return {n: a.astype(self.dtype) if n in factors else a for n, a in operands.items()}
-
-
-@dataclass(frozen=True)
-class Forward(_Pass):
-    """The forward pass, which also returns the pre-activations for a backward pass."""
-
-    name = "mixture_of_experts"
-    is_per_token = True
-    saves: ClassVar[bool] = True
-
-    def steps(
-        self, apply: Apply, weights: jax.Array, indices: jax.Array, **rest: jax.Array
-    ) -> Arrays:
-        parameters = self._as_factors(rest)
-        x, down = parameters.pop("x"), parameters.pop("down")
-        down_bias = parameters.pop("down_bias", None)
-        experts, pairs, slots = down.shape[0], indices.size, indices.shape[1]
-
-        # 1. Line the pairs up by expert.
+    def line_up(self, must_sort: bool = True) -> Rows:
+        """Make a row of every pair. XLA merges the backward pass's sort with the forward pass's."""
+        indices, experts = self.arrays["indices"], self.arrays["down"].shape[0]
+        pairs = indices.size
         are_few = isinstance(pairs * experts, int) and 0 < pairs * _EXPERTS_FOR_A_PAIR <= experts
-        if are_few and not self.saves:
-            rows = _unsorted(indices, experts)
-        else:
-            rows = _sorted(apply, self.name, indices, experts)
+        if are_few and not must_sort:
+            return unsorted_rows(indices, experts)
+        return sorted_rows(self.apply, self.name, indices, experts)
 
-        # 2. Multiply by gate and up, and apply the gating. Saved padding is a last group without a
-        # matrix, so that JAX's checks for NaN find no unwritten memory there.
-        edges = jnp.append(rows.edges, jnp.int32(pairs)) if self.saves else rows.edges
-        middle = apply(
-            Hidden(self.name, self.precision, self.gating, self.storage, slots, self.saves),
-            x=x,
-            **parameters,
-            **_given(order=rows.order, edges=edges, matrices=rows.matrices),
+    def forward(
+        self, rows: Rows, saves: bool, onto: jax.Array | None = None
+    ) -> tuple[jax.Array, Arrays]:
+        """Return the result, added `onto` an earlier one, and the pre-activations if it `saves`."""
+        arrays = self.arrays
+
+        # 1. Multiply by gate and up, and apply the gating.
+        hidden, saved = self._hidden(rows, saves)
+
+        # 2. Multiply by down.
+        results = self.apply(
+            GroupedProduct(self.name, self.precision, hidden.dtype, self.layout.transpose_down),
+            lhs=hidden,
+            rhs=arrays["down"],
+            **_given(bias=arrays.get("down_bias"), edges=rows.edges, matrices=rows.matrices),
         )
 
-        # 3. Multiply by down.
-        results = apply(
-            GroupedProduct(self.name, self.precision, self.dtype, self.storage.transpose_down),
-            lhs=middle.pop("hidden"),
-            rhs=down,
-            **_given(bias=down_bias, edges=rows.edges, matrices=rows.matrices),
-        )
+        # 3. Add up each token's results under its routing weights.
+        return self._collect(results["out"], rows, arrays["weights"], onto), saved
 
-        # 4. Add up each token's results under its routing weights.
-        y = apply(Collect(self.name), rows=results["out"], **rows.by_token, weights=weights)
-        return y | {name: a.reshape(*indices.shape, a.shape[1]) for name, a in middle.items()}
+    def pre_activations(self, rows: Rows) -> Arrays:
+        """Compute what `forward` would have saved."""
+        return self._hidden(rows, saves=True)[1]
 
-
-@dataclass(frozen=True)
-class Layer(Forward, Differentiable):
-    """The op that a call starts with. Only a derivative makes it save anything."""
-
-    saves = False
-    checkpoint_names: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        PRE_ACTIVATIONS, "jaxfused_pre_activations"
-    )
-
-    def saving(self, wanted: Wanted) -> Forward:
-        return Forward(**vars(self))
-
-    def keeps(self, wanted: Wanted) -> tuple[str, ...]:
-        return "x", "weights", "indices", *self.storage.axes, *PRE_ACTIVATIONS
-
-    def backward(self, apply: Apply, wanted: Wanted, kept: Arrays) -> Arrays:
-        return apply(Backward(**vars(self), wanted=tuple(wanted)), **kept)
-
-
-@dataclass(frozen=True)
-class Backward(_Pass):
-    wanted: tuple[str, ...]
-
-    name = "mixture_of_experts_backward"
-
-    def steps(self, apply: Apply, indices: jax.Array, **operands: jax.Array) -> Arrays:
-        storage, arrays = self.storage, self._as_factors(operands)
-        x, dy, weights = arrays["x"], arrays["dy"], arrays["weights"]
-        experts, pairs, slots = arrays["down"].shape[0], indices.size, indices.shape[1]
-
-        # 1. Sort again, which XLA merges with the forward pass's sort.
-        rows = _sorted(apply, self.name, indices, experts)
+    def backward(
+        self, rows: Rows, saved: Arrays, wanted: Mapping[str, DType], onto: Arrays | None = None
+    ) -> Arrays:
+        """Return the `wanted` gradients in their dtypes, added `onto` those of other rows."""
+        arrays, layout, onto = self.arrays, self.layout, onto or {}
+        dy, weights = arrays["dy"], arrays["weights"].reshape(arrays["weights"].size)
         grouped = {"edges": rows.edges}
         gathered = {"edges": rows.edges, "order": rows.order}
 
-        # 2. Go back through down and the gating. The routing weights can move from `dy` to the
+        # 1. Go back through down and the gating. The routing weights can move from `dy` to the
         # narrower middle, unless that would underflow, as it does in float16 under loss scaling.
-        weighs = jnp.finfo(self.dtype).minexp <= jnp.finfo(jnp.float32).minexp
-        saved = {name: arrays[name] for name in PRE_ACTIVATIONS if name in arrays}
-        middle = apply(
-            HiddenGradient(self.name, self.precision, self.gating, storage, slots, weighs),
-            dy=dy,
-            down=arrays["down"],
-            **{name: array.reshape(pairs, array.shape[2]) for name, array in saved.items()},
-            weights=weights.reshape(pairs),
-            **gathered,
+        weighs = bool(jnp.finfo(dy.dtype).minexp <= jnp.finfo(jnp.float32).minexp)
+        step = HiddenGradient(
+            self.name, self.precision, self.gating, layout, self.slots, weighs, rows.by_pair
         )
+        middle = self.apply(step, dy=dy, down=arrays["down"], **saved, weights=weights, **gathered)
 
-        # 3. Each gradient that is wanted follows from that.
-        def of_x() -> jax.Array:
-            first, *others = storage.stored
-            factors = {"lhs": middle[f"dpre_{first}"], "rhs": arrays[first]}
-            for other in others:
-                factors |= {"other_lhs": middle[f"dpre_{other}"], "other_rhs": arrays[other]}
-            product = GroupedProduct(
-                self.name, self.precision, self.dtype, not storage.transpose_up
-            )
-            drows = apply(product, **factors, **grouped)["out"]
-            return apply(Collect(self.name), rows=drows, **rows.by_token)["y"]
-
-        def of_weights() -> jax.Array:
-            dweights = middle["dweights"].reshape(indices.shape)
-            if "down_bias" in arrays:
-                biases = take_rows(arrays["down_bias"], indices).astype(dweights.dtype)
-                dweights += (widen(dy)[:, None] * biases).sum(-1)
-            return jnp.where(_is_real(indices, experts), dweights, 0).astype(weights.dtype)
+        # 2. Each gradient that is wanted follows from that.
+        def outer(dtype: DType, transposed: bool, left: jax.Array, right: jax.Array) -> jax.Array:
+            step = GroupedOuter(self.name, self.precision, dtype, transposed, self.slots)
+            return self.apply(step, left=left, right=right, **gathered)["out"]
 
         def of_down(dtype: DType) -> jax.Array:
-            outer = GroupedOuter(
-                self.name,
-                self.precision,
-                dtype,
-                not storage.transpose_down,
-                slots if weighs else None,
-            )
             if weighs:
-                return apply(outer, left=dy, right=middle["hidden"], **gathered)["out"]
-            drows = apply(Spread(self.name), x=dy, weights=weights, **rows.by_token)["out"]
-            return apply(outer, left=drows, right=middle["hidden"], **grouped)["out"]
+                return outer(dtype, not layout.transpose_down, dy, middle["hidden"])
+            of_tokens = widen(take_rows(dy, rows.order // jax.core.max_dim(self.slots, 1)))
+            drows = (of_tokens * take_rows(weights[:, None], rows.order)).astype(dy.dtype)
+            step = GroupedOuter(self.name, self.precision, dtype, not layout.transpose_down)
+            return self.apply(step, left=drows, right=middle["hidden"], **grouped)["out"]
 
-        def gradient(name: str) -> jax.Array:
-            dtype = operands[name].dtype
+        def gradient(name: str, dtype: DType) -> jax.Array:
             match name:
-                case "x":
-                    return of_x()
                 case "weights":
-                    return of_weights()
+                    return self._dweights(rows, middle["dweights"]).astype(dtype)
                 case "down":
                     return of_down(dtype)
                 case "gate" | "up":
-                    outer = GroupedOuter(
-                        self.name, self.precision, dtype, storage.transpose_up, slots
-                    )
-                    return apply(outer, left=x, right=middle[f"dpre_{name}"], **gathered)["out"]
+                    return outer(dtype, layout.transpose_up, arrays["x"], middle[f"dpre_{name}"])
                 case "down_bias":
-                    step = GroupedSum(self.name, dtype, slots)
-                    return apply(step, rows=dy, weights=weights.reshape(pairs), **gathered)["out"]
+                    step = GroupedSum(self.name, dtype, self.slots)
+                    return self.apply(step, rows=dy, weights=weights, **gathered)["out"]
                 case _:
                     dpre = middle[f"dpre_{name.removesuffix('_bias')}"]
-                    return apply(GroupedSum(self.name, dtype), rows=dpre, **grouped)["out"]
+                    return self.apply(GroupedSum(self.name, dtype), rows=dpre, **grouped)["out"]
 
-        return {f"d{name}": gradient(name) for name in self.wanted}
+        gradients = {}
+        for name, dtype in wanted.items():
+            earlier = onto.get(f"d{name}")
+            if name == "x":
+                gradients["dx"] = self._dx(rows, middle, earlier)
+            else:
+                own = gradient(name, dtype)
+                gradients[f"d{name}"] = own if earlier is None else earlier + own
+        return gradients
+
+    def _hidden(self, rows: Rows, saves: bool) -> tuple[jax.Array, Arrays]:
+        # Saved padding is a last group without a matrix, so that JAX's checks for NaN find no
+        # unwritten memory there.
+        edges = jnp.append(rows.edges, jnp.int32(rows.order.size)) if saves else rows.edges
+        names = ("x", "gate", "up", "gate_bias", "up_bias")
+        step = Hidden(
+            self.name, self.precision, self.gating, self.layout, self.slots, saves, rows.by_pair
+        )
+        results = self.apply(
+            step,
+            **{name: self.arrays[name] for name in names if name in self.arrays},
+            **_given(order=rows.order, edges=edges, matrices=rows.matrices),
+        )
+        return results.pop("hidden"), results
+
+    def _collect(
+        self, values: jax.Array, rows: Rows, weights: jax.Array | None, onto: jax.Array | None
+    ) -> jax.Array:
+        operands = _given(onto=onto, rows=values, **rows.by_token, weights=weights)
+        return self.apply(Collect(self.name), **operands)["y"]
+
+    def _dx(self, rows: Rows, middle: Arrays, onto: jax.Array | None) -> jax.Array:
+        first, *others = self.layout.stored
+        factors = {"lhs": middle[f"dpre_{first}"], "rhs": self.arrays[first]}
+        for other in others:
+            factors |= {"other_lhs": middle[f"dpre_{other}"], "other_rhs": self.arrays[other]}
+        dtype = factors["lhs"].dtype
+        step = GroupedProduct(self.name, self.precision, dtype, not self.layout.transpose_up)
+        return self._collect(self.apply(step, **factors, edges=rows.edges)["out"], rows, None, onto)
+
+    def _dweights(self, rows: Rows, dots: jax.Array) -> jax.Array:
+        """Put the `dots` of `HiddenGradient` in place, and add what `down_bias` contributes."""
+        arrays, places = self.arrays, rows.places
+        dweights = dots.reshape(places.shape) if rows.by_pair else take_rows(dots, places)
+        if "down_bias" in arrays:
+            # One small product with all the biases spares a gather of tokens * k * features.
+            dy, biases = arrays["dy"], arrays["down_bias"].astype(arrays["dy"].dtype)
+            with_each = jnp.inner(
+                dy, biases, precision=self.precision, preferred_element_type=dots.dtype
+            )
+            dweights += jnp.take_along_axis(with_each, arrays["indices"], 1, mode="clip")
+        return jnp.where((places >= 0) & (places < rows.real), dweights, 0)

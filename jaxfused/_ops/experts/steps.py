@@ -242,18 +242,27 @@ def _real(places: jax.Array, count: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class Collect(Step):
-    """For each token, the sum of its `rows`, each times its weight if there are `weights`."""
+    """For each token, the sum of its `rows`, each times its weight if there are `weights`.
+
+    Given `onto`, which must be the first operand, it adds the sums to that in place.
+    """
 
     kernels = pairs.COLLECT
 
     def reference(
-        self, rows: jax.Array, places: jax.Array, count: jax.Array, weights: jax.Array | None = None
+        self,
+        rows: jax.Array,
+        places: jax.Array,
+        count: jax.Array,
+        weights: jax.Array | None = None,
+        onto: jax.Array | None = None,
     ) -> Arrays:
         places = _real(places, count)
         terms = widen(take_rows(rows, places))
         if weights is not None:
             terms *= jnp.where(places < 0, 0, weights)[..., None].astype(terms.dtype)
-        return {"y": terms.sum(1).astype(rows.dtype)}
+        total = terms.sum(1) if onto is None else widen(onto) + terms.sum(1)
+        return {"y": total.astype(rows.dtype)}
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,25 @@ from jaxfused._kernels.types import DType
 from jaxfused._ops.experts.layout import Layout
 from jaxfused._ops.experts.pairs import combine, dispatch
 from jaxfused._ops.experts.ragged_dot import ragged_dot
+from jaxfused._ops.experts.split import Split
 from jaxfused._ops.routing.dispatch_plan import dispatch_plan
 from jaxfused._ops.rows import accumulator, take_rows
 
 
 def unfused_layer(
-    x: jax.Array,
-    weights: jax.Array,
-    indices: jax.Array,
-    parameters: Arrays,
+    arrays: Arrays,
     layout: Layout,
+    split: Split,
     middle: Callable[..., jax.Array],
     dtype: DType,
     implementation: str | None,
 ) -> jax.Array:
+    if split.moves("x") and arrays["x"].ndim == 1:  # One token has no axis to gather along.
+        tokens = {name: arrays[name][None] for name in ("x", "weights", "indices")}
+        return unfused_layer(arrays | tokens, layout, split, middle, dtype, implementation)[0]
+    parameters = split.gathered(arrays)
+    x, weights, indices = (parameters.pop(name) for name in ("x", "weights", "indices"))
+
     # Mosaic GPU has kernels for the products alone.
     moving = None if implementation == "mosaic_gpu" else implementation
     plan = dispatch_plan(indices, parameters["up"].shape[0], implementation=moving)
@@ -47,4 +52,4 @@ def unfused_layer(
     stored = {n: multiply(rows, n, layout.transpose_up, accumulator(dtype)) for n in layout.stored}
     hidden = middle(*layout.unpacked(stored))
     results = multiply(hidden, "down", layout.transpose_down, dtype)
-    return combine(results, weights, plan, implementation=moving)
+    return split.sent_back({"y": combine(results, weights, plan, implementation=moving)})["y"]

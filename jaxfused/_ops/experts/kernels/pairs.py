@@ -4,6 +4,8 @@
 byte moves once, and no two programs write to one place.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -63,11 +65,16 @@ class _Token:
 
 def _collect(program: Program) -> None:
     own = _Token(program)
+    slots = list(own.slots())
     terms = [
         own.load("rows", row, is_real) * jnp.where(is_real, weight, 0)
-        for _, row, is_real, weight in own.slots()
+        for _, row, is_real, weight in slots
     ]
-    own.store("y", own.token, sum(terms[1:], terms[0]))
+    changes = None
+    if program.has("onto"):
+        changes = functools.reduce(operator.or_, (slot.is_real for slot in slots))
+        terms.append(own.load("onto", own.token, changes))
+    own.store("y", own.token, sum(terms[1:], terms[0]), changes)
 
 
 def _spread(program: Program) -> None:
@@ -94,9 +101,8 @@ def _over_tokens(name: str, body: Callable[[Program], None]) -> Declaration:
         results = dict(call.results)
         if "dots" in results:
             results["dots"] = results["dots"].update(shape=(*results["dots"].shape, spans))
-        found = start(
-            launch, call, name, body, tokens * spans, cut, shaped(call, operands), results
-        )
+        arrays, in_place = shaped(call, operands), "onto" in operands
+        found = start(launch, call, name, body, tokens * spans, cut, arrays, results, in_place)
         if "dots" in found:
             found["dots"] = found["dots"].sum(2)
         return found
