@@ -110,7 +110,8 @@ class _Comparison(RowOp):
             gaps = (logits - peak) * self.divergence.scale
             found[f"{model}total"] = total = row_sum(f"{model}total", jnp.exp2(gaps))
             logs[model] = gaps - unfused(jnp.log2(total))
-        is_valid = found["total"] * found["teacher_total"] > 0
+        # A sum over no classes at all is 0, as in plain JAX.
+        is_valid = (found["total"] * found["teacher_total"] > 0) | (logits.shape[-1] == 0)
         for model, terms in self.divergence.terms(jnp, logs).items():
             found[f"{model}bits"] = jnp.where(is_valid, row_sum(f"{model}bits", terms), jnp.nan)
         return logs, found
