@@ -9,6 +9,7 @@ from bench.ops import (
     cross_entropy,
     distillation,
     expert_parts,
+    expert_share,
     experts,
     layer_norm,
     log_probs,
@@ -35,6 +36,7 @@ OPS = (
     *(loss_head.LINEAR_CROSS_ENTROPY, loss_head.LINEAR_LOG_PROBS),
     distillation.LINEAR_DISTILLATION_LOSS,
     *(experts.LAYER, expert_parts.RAGGED_DOT, expert_parts.DISPATCH, expert_parts.COMBINE),
+    expert_share.EXPERT_SHARE,
     *(models.TRAINING, models.DECODING),
 )
 

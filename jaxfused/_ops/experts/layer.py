@@ -1,6 +1,5 @@
 """`mixture_of_experts`: its arguments. `__init__.py` lists the files that run it."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -12,7 +11,7 @@ from jaxfused._dispatch import compat
 from jaxfused._dispatch.apply import apply
 from jaxfused._dispatch.op import MeshAxes
 from jaxfused._kernels.call import Arrays
-from jaxfused._kernels.types import DType, MeshAxis, Size
+from jaxfused._kernels.types import DType, MeshAxis
 from jaxfused._ops import checks
 from jaxfused._ops.experts import rounds
 from jaxfused._ops.experts.gating import traced
@@ -129,7 +128,8 @@ def mixture_of_experts(
     if fused is None:
         y = unfused_layer(arrays, layout, split, middle, dtype, implementation)
     else:
-        saved_slots = _saved_slots(indices.shape[-1], split)
+        k = indices.shape[-1]
+        saved_slots = k if split.parts == 1 else rounds.slots_with_margin(k, split.copies)
         op = Layer(x.ndim - 1, layout, dtype, split, saved_slots, checks.precision(), fused)
         y = apply(op, implementation, **arrays)["y"]
     return lax.psum(y, same_tokens) if same_tokens else y
@@ -148,13 +148,6 @@ def _axes_with_the_same_tokens(sizes: dict[MeshAxis, int], arrays: Arrays) -> Me
                 "experts over it in in_specs, or leave it out of axis_name."
             )
     return tuple(axis for axis in sizes if axis not in tokens)
-
-
-def _saved_slots(k: Size, split: Split) -> Size:
-    """How many rows a device saves for each of its own tokens: enough for the first round."""
-    if split.parts == 1:
-        return k
-    return math.ceil(k * (1 + rounds.MARGIN) / split.copies) if isinstance(k, int) else 0
 
 
 def _check_routing(x: jax.Array, weights: jax.Array, indices: jax.Array) -> None:

@@ -33,6 +33,11 @@ def room_for(pairs: Size, parts: int, saved_rows: Size) -> Size:
     return min(pairs, max(saved_rows, math.ceil(fair + max(fair * MARGIN, LEAST_MARGIN))))
 
 
+def slots_with_margin(k: Size, copies: int) -> Size:
+    """The first round's rows for each token that a device starts with, as do `copies` in all."""
+    return math.ceil(k * (1 + MARGIN) / copies) if isinstance(k, int) else 0
+
+
 def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, Arrays]:
     """Return the result, and the first round's pre-activations if it `saves`."""
     rows = passes.line_up()
