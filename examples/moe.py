@@ -1,5 +1,9 @@
-"""A mixture-of-experts layer, trained with a load-balancing loss: `python examples/moe.py`."""
+"""A mixture-of-experts layer, trained with a load-balancing loss: `python examples/moe.py`.
 
+The experts and the tokens are split over all the devices. On a CPU the script makes eight.
+"""
+
+import math
 from typing import NamedTuple
 
 import jax
@@ -46,8 +50,8 @@ def moe_layer(
 ) -> tuple[jax.Array, jax.Array]:
     """Sends each row of `x` to its `k` best experts. Returns their mix and the balance loss.
 
-    Rows where `token_mask` is false give 0. Under an Explicit mesh, shard the rows of `x` and
-    replicate `params`.
+    Rows where `token_mask` is false give 0. Under a mesh, the rows of `x` and the experts may
+    both be split.
     """
     if token_mask is not None:
         # Padding may hold NaN, which would reach the router's gradient.
@@ -58,9 +62,10 @@ def moe_layer(
     return mixed, balance_loss(logits, indices)
 
 
-def train(steps: int = 200) -> list[tuple[float, float]]:
+def train(mesh: jax.sharding.Mesh, steps: int = 200) -> list[tuple[float, float]]:
     """Learns where the largest of a few numbers lies. Returns every task and balance loss."""
     optimizer = optax.adam(1e-2)
+    split = jax.P(mesh.axis_names)
 
     def loss(params: Experts, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         logits, balance = moe_layer(params, x, k=2)
@@ -69,21 +74,25 @@ def train(steps: int = 200) -> list[tuple[float, float]]:
         return task + 0.1 * balance, (task, balance)
 
     @jax.jit
-    def step(params: Experts, state: optax.OptState, index: int) -> tuple:
-        x = jax.random.normal(jax.random.key(index), (256, 16))
+    def step(params: Experts, state: optax.OptState, x: jax.Array) -> tuple:
         gradients, losses = jax.grad(loss, has_aux=True)(params, x)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, losses
 
-    params = init_experts(jax.random.key(0), experts=8, width=16, hidden=32)
-    state = optimizer.init(params)
     history = []
-    for index in range(1, steps + 1):
-        params, state, (task, balance) = step(params, state, index)
-        history.append((float(task), float(balance)))
+    with jax.set_mesh(mesh):
+        params = init_experts(jax.random.key(0), experts=8, width=16, hidden=32)
+        params = jax.device_put(params, Experts(router=jax.P(), gate=split, up=split, down=split))
+        state = optimizer.init(params)
+        for index in range(1, steps + 1):
+            x = jax.device_put(jax.random.normal(jax.random.key(index), (256, 16)), split)
+            params, state, (task, balance) = step(params, state, x)
+            history.append((float(task), float(balance)))
     return history
 
 
 if __name__ == "__main__":
-    for index, (task, balance) in list(enumerate(train(), start=1))[24::25]:
+    jax.config.update("jax_num_cpu_devices", 8)
+    mesh = jax.make_mesh((math.gcd(jax.device_count(), 8),), ("experts",))
+    for index, (task, balance) in list(enumerate(train(mesh), start=1))[24::25]:
         print(f"step {index:3}  loss {task:.3f}  balance {balance:.3f}")

@@ -42,6 +42,29 @@ def check_every_op():
         print("checked", op.id)
 
 
+def check_split_experts():
+    """One process's experts get most of the other's tokens, and so take further rounds."""
+    from jaxfused._ops.experts import rounds
+    from tests.dispatch.meshes import AUTO, EXPLICIT, collectives, cpu_mesh
+    from tests.dispatch.programs import assert_same
+    from tests.matrices.test_expert_parallelism import SPLIT_TOKENS, Case, with_gradients
+
+    rounds.LEAST_MARGIN = 0
+    case = Case(**SPLIT_TOKENS)
+    case.arrays["indices"][16:] %= 2
+    expected = jax.tree.leaves(case.expected())
+    for axis_types in EXPLICIT, AUTO:
+        with jax.set_mesh(cpu_mesh(axis_types)):
+            arrays = jax.device_put(case.arrays, case.specs)
+            compiled = jax.jit(with_gradients(case.function())).lower(arrays).compile()
+            outputs = jax.tree.leaves(compiled(arrays))
+        assert set(collectives(compiled)) == {"all-gather", "reduce-scatter"}
+        for actual, wanted in zip(outputs, expected, strict=True):
+            for shard in actual.addressable_shards:
+                assert_same(shard.data, wanted[shard.index])
+        print("checked experts")
+
+
 if __name__ == "__main__":
     address, process_id = sys.argv[1:]
     jax.config.update("jax_num_cpu_devices", 4)
@@ -53,3 +76,4 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
     )
     check_every_op()
+    check_split_experts()

@@ -20,4 +20,4 @@ def test_two_processes_run_the_kernels_under_both_kinds_of_mesh():
     ]
     for output in output_of(*processes):
         checked = re.findall(r"checked (\w+)", output)
-        assert checked == 2 * list(LAYOUTS)
+        assert checked == 2 * list(LAYOUTS) + 2 * ["experts"]

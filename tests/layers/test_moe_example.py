@@ -53,8 +53,7 @@ def test_sharded_tokens(axis_types, monkeypatch):
 
 
 @pytest.mark.parametrize("axis_types", [EXPLICIT, AUTO], ids=["explicit", "auto"])
-def test_training_under_a_mesh(axis_types, monkeypatch):
+def test_training_with_split_experts(axis_types, monkeypatch):
     monkeypatch.setenv("JAXFUSED_IMPLEMENTATION", "xla")
-    with jax.set_mesh(cpu_mesh(axis_types)):
-        (first, _), *_, (last, _) = moe.train(steps=10)
+    (first, _), *_, (last, _) = moe.train(cpu_mesh(axis_types), steps=10)
     assert last < first
