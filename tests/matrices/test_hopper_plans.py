@@ -42,10 +42,9 @@ def assert_in_lockstep(item, shared):
 
 
 @pytest.mark.all_cases
-@pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize(("groups", "rows", "across"), [(1, 5000, 3), (7, 3000, 4), (600, 900, 1)])
-def test_every_row_and_column_is_in_one_block(groups, rows, across, cluster):
-    plan, random = Plan(128, 256, False, 4, cluster), np.random.default_rng(groups)
+def test_every_row_and_column_is_in_one_block(groups, rows, across):
+    plan, random = Plan(128, 256), np.random.default_rng(groups)
     make = jax.jit(lambda *arrays: schedule.for_rows(plan, *arrays, rows, across, 192))
     for _ in range(10):
         edges, matrices = random_edges(random, groups, rows), random.integers(-1, 9, groups)
@@ -60,14 +59,14 @@ def test_every_row_and_column_is_in_one_block(groups, rows, across, cluster):
                     assert work.end <= min(edges[group + 1], work.first + plan.rows)
                     assert (work.matrix, work.length) == (matrices[group], 192 * (work.matrix >= 0))
         assert (covered == (np.arange(rows) < edges[-1])[:, None]).all()
-        assert spare <= groups * (across % cluster)
+        assert spare <= groups * (across % 2)
 
 
 @pytest.mark.all_cases
 @pytest.mark.parametrize("shares_left", [False, True])
 @pytest.mark.parametrize(("height", "width"), [(72, 8), (2880, 1408), (384, 2600)])
 def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_left):
-    plan, groups = Plan(128, 256, False, 4, shares_left=shares_left), 5
+    plan, groups = Plan(128, 256, shares_left=shares_left), 5
     edges = random_edges(np.random.default_rng(height), groups, 1000)
     covered, lengths = np.zeros((groups * height, -(-width // plan.columns)), int), []
     for item in items_of(jax.jit(lambda e: schedule.for_outer(plan, e, height, width))(edges)):

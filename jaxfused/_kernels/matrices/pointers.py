@@ -226,9 +226,10 @@ class _Strip:
         start = program.offset(self._block.matrix) * program.arrays[columns.name].shape[-1]
         return widen(program.read(columns.name, start + own.at, own.exist))[None, :]
 
-    def load(self, *names: str, reordered: bool = False) -> list[jax.Array]:
-        rows = self._block.rows_to_read(reordered)
-        return [widen(self._program.load(name, rows, self._columns)) for name in names]
+    def load(self) -> list[jax.Array]:
+        product = self._block.product
+        rows = self._block.rows_to_read(product.reorders)
+        return [widen(self._program.load(name, rows, self._columns)) for name in product.loads]
 
     def store(self, results: Mapping[Columns, jax.Array], reordered: bool = False) -> None:
         rows = self._block.rows(reordered)

@@ -42,8 +42,8 @@ class Strip(Protocol):
     def per_column(self, columns: Columns) -> jax.Array:
         """The row that belongs to the block's matrix, of an array such as a bias."""
 
-    def load(self, *names: str, reordered: bool = False) -> list[jax.Array]:
-        """This strip of some arrays that have the result's shape."""
+    def load(self) -> list[jax.Array]:
+        """This strip of each of the product's `loads`. Call it once for each strip, in order."""
 
     def store(self, results: Mapping[Columns, jax.Array], reordered: bool = False) -> None:
         """Round each result to its array's dtype and write it.
@@ -104,7 +104,7 @@ class RowProduct:
     slots: int | None = None
     # Further results, each a float32 for every block of columns and every row.
     per_block: tuple[str, ...] = ()
-    loads: tuple[str, ...] = ()  # The arrays whose strips the epilogue loads.
+    loads: tuple[str, ...] = ()  # Arrays like the result, in the factors' dtype, for the epilogue.
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
 

@@ -12,9 +12,12 @@ only once.
 | `launch.py` | Starts the kernel and gives each warpgroup its role |
 | `ring.py` | The stages and their barriers |
 | `loading.py` | The warpgroup that loads |
-| `multiplying.py` | The loop on the tensor cores |
+| `copy_engine.py` | The copies that Hopper's copy engine makes |
+| `consumer.py` | A warpgroup that multiplies |
+| `multiplying.py` | Its loop on the tensor cores |
 | `epilogue.py` | The `Block` that an epilogue sees |
 | `rows.py` | Moves a block's rows between registers and global memory |
+| `columns.py` | Separates interleaved columns, and merges them |
 
 Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
 products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy

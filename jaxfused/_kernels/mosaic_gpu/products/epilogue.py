@@ -17,7 +17,9 @@ from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
 from jaxfused._kernels.mosaic_gpu.products import columns as interleaving
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
-from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Rows, rounded, widened
+from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Reader, Rows, rounded
+from jaxfused._kernels.mosaic_gpu.products.schedule import Work
+from typing import NamedTuple
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.machine import Arithmetic
 from jaxfused._kernels.tiles.tiling import ceil_div
@@ -72,32 +74,33 @@ class _Arithmetic(Arithmetic):
         return jnp.where(abs(x) < _SMALL, x * (1 - x * (1 / 2 - x * (1 / 3))), jnp.log(1 + x))
 
 
+class Slab(NamedTuple):
+    """A warpgroup's 64 rows of a block, once they are multiplied."""
+
+    work: Work
+    fragments: Sequence[jax.Array]
+    rows: Rows
+    reordered_rows: Rows
+    lane: jax.Array
+    mover: Mover
+    reader: Reader
+
+
 class Block:
     """See `product.Block`."""
 
     def __init__(
-        self,
-        call: Call,
-        product: RowProduct,
-        arrays: Mapping[str, Memory],
-        mover: Mover,
-        lane: jax.Array,
-        rows: Mapping[bool, Rows],
-        column_block: jax.Array,
-        matrix: jax.Array,
-        fragments: Sequence[jax.Array],
+        self, call: Call, product: RowProduct, arrays: Mapping[str, Memory], slab: Slab
     ) -> None:
-        """`rows` has the block's rows as they are, and under True as they are reordered."""
-        self.call = call
+        self.call, self.product, self.arrays, self.slab = call, product, arrays, slab
         self.math: Arithmetic = _Arithmetic(call)
-        self.product, self.arrays, self.mover, self.lane = product, arrays, mover, lane
-        self.rows, self.column_block, self.matrix = rows, column_block, jnp.maximum(matrix, 0)
-        self._fragments = fragments
-        self.columns = len(fragments) // product.totals * FRAGMENT_COLUMNS
+        self.columns = len(slab.fragments) // product.totals * FRAGMENT_COLUMNS
         self._sums: dict[str, list[jax.Array]] = {}  # Each thread's own, for its two rows.
-        # Global memory moves 64 columns at a time. These hold the rounded fragments in between.
-        self.loaded: dict[str, list[jax.Array]] = {}
+        # Results leave 64 columns at a time, and wait here as rounded fragments until then.
         self.unsent: dict[Columns, list[jax.Array]] = {}
+
+    def rows(self, reordered: bool) -> Rows:
+        return self.slab.reordered_rows if reordered else self.slab.rows
 
     def has(self, name: str) -> bool:
         return name in self.arrays
@@ -105,15 +108,15 @@ class Block:
     def strips(self) -> Iterator["_Strip"]:
         count = self.columns // FRAGMENT_COLUMNS
         for number in range(count):
-            totals = self._fragments[number::count]
+            totals = self.slab.fragments[number::count]
             if self.product.is_interleaved:
-                left, right = self._fragments[2 * number : 2 * number + 2]
-                totals = interleaving.separated(left, right, self.lane)
+                left, right = self.slab.fragments[2 * number : 2 * number + 2]
+                totals = interleaving.separated(left, right, self.slab.lane)
             yield _Strip(self, number * FRAGMENT_COLUMNS, totals)
 
     def per_row(self, name: str, reordered: bool = False) -> jax.Array:
         ref = self.arrays[name].ref
-        values = [widen(ref[jnp.maximum(row, 0)]) for row in self.rows[reordered].in_fragment]
+        values = [widen(ref[jnp.maximum(row, 0)]) for row in self.rows(reordered).in_fragment]
         return _spread(values)
 
     def store_per_row(self, name: str, values: jax.Array) -> None:
@@ -123,10 +126,10 @@ class Block:
         assembly.run(
             _STORE_PER_ROW,
             array=self.arrays[name],
-            block=self.column_block,
+            block=self.slab.work.column_block,
             rows_in_all=self.arrays[name].ref.shape[1],
-            rows=self.rows[self.product.reorders].in_fragment,
-            stores=self.lane & 3 == 0,
+            rows=self.rows(self.product.reorders).in_fragment,
+            stores=self.slab.lane & 3 == 0,
             values=values,
         )
 
@@ -180,8 +183,8 @@ class _Strip:
         """`offset` is the strip's first column within its block."""
         self.totals = totals
         self._block, self._offset = block, offset
-        self._block_first = block.column_block * block.columns
-        self._own_first = self._block_first + 2 * (block.lane & 3)
+        self._block_first = block.slab.work.column_block * block.columns
+        self._own_first = self._block_first + 2 * (block.slab.lane & 3)
 
     def _offsets(self) -> jax.Array:
         """Comparing with constants spares each entry the addition of the block's first column."""
@@ -200,7 +203,7 @@ class _Strip:
 
     def per_column(self, columns: Columns) -> jax.Array:
         block, ref = self._block, self._block.arrays[columns.name].ref
-        matrix = (block.matrix,) if len(ref.shape) == 2 else ()
+        matrix = (jnp.maximum(block.slab.work.matrix, 0),) if len(ref.shape) == 2 else ()
         values = {}
         for offset in {_column_of(register) for register in _REGISTERS}:
             column = lax.min(
@@ -209,32 +212,25 @@ class _Strip:
             values[offset] = widen(ref[*matrix, columns.first + columns.stride * column])
         return assembly.fragment_of([values[_column_of(register)] for register in _REGISTERS])
 
-    def load(self, *names: str, reordered: bool = False) -> list[jax.Array]:
-        block, arrays = self._block, [self._block.arrays[name] for name in names]
-        if self._offset % BOX == 0:
-            found = block.mover.load(
-                arrays, block.rows[reordered], self._block_first + self._offset
-            )
-            block.loaded |= zip(names, found, strict=True)
-        first = self._offset % BOX // FRAGMENT_COLUMNS * PAIRS
-        return [widened(block.loaded[n][first : first + PAIRS], block.arrays[n]) for n in names]
+    def load(self) -> list[jax.Array]:
+        return self._block.slab.reader.fragments(self._offset)
 
     def store(self, results: Mapping[Columns, jax.Array], reordered: bool = False) -> None:
-        block, rows, whole_boxes = self._block, self._block.rows[reordered], []
+        block, rows, whole_boxes = self._block, self._block.rows(reordered), []
         for columns, fragments in by_array(results):
             array = block.arrays[columns.name]
             first = columns.first + columns.stride * (self._block_first + self._offset)
             end = columns.first + columns.stride * block.product.columns
             if len(fragments) == 2:
-                fragments = interleaving.interleaved(*fragments, lane=block.lane)
+                fragments = interleaving.interleaved(*fragments, lane=block.slab.lane)
             for number, values in enumerate(fragments):
                 column = first + number * FRAGMENT_COLUMNS
                 if array.ref.dtype.itemsize == 4:
-                    block.mover.store_float32(array, rows, column, end, values)
+                    block.slab.mover.store_float32(array, rows, column, end, values)
                     continue
                 block.unsent.setdefault(columns, []).extend(rounded(values, array))
                 if len(block.unsent[columns]) * FRAGMENT_COLUMNS == PAIRS * BOX:
                     box_first = column - (BOX - FRAGMENT_COLUMNS)
                     whole_boxes.append((array, rows, box_first, end, block.unsent.pop(columns)))
         for box in whole_boxes:
-            block.mover.store(*box)
+            block.slab.mover.store(*box)

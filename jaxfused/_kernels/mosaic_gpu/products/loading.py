@@ -17,7 +17,7 @@ from jaxfused._kernels.matrices.product import OuterProduct, Product, RowProduct
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import Memory
 from jaxfused._kernels.mosaic_gpu.products import copy_engine
-from jaxfused._kernels.mosaic_gpu.products.plan import BOX, BOX_BYTES, ROW_BYTES
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, BOX_BYTES, ROW_BYTES
 from jaxfused._kernels.mosaic_gpu.products.ring import Ring, Thread, steps_of
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
 from jaxfused._kernels.tiles.tiling import ceil_div
@@ -54,23 +54,25 @@ class Loader:
         self._product, self._arrays, self._ring = product, arrays, ring
         self._plan, self._thread = ring.plan, Thread.current()
 
-    def run(self, over_work: Callable[[Callable[[Work, jax.Array], None]], jax.Array]) -> None:
-        """`over_work` gives a function each block and its first step, and counts the steps."""
-        product = self._product
+    def run(self, load_blocks: Callable[[], jax.Array]) -> None:
+        """Run `load_blocks`, which returns its number of steps, in the warps that it needs."""
 
         def load_all() -> None:
-            if isinstance(product, OuterProduct):
-                steps = over_work(functools.partial(self._load_outer, product))
-            else:
-                steps = over_work(functools.partial(self._load_rows, product))
+            steps = load_blocks()
             # The program must outlive its peer's last arrivals on its barriers.
             for stage in range(self._plan.stages):
                 self._ring.acquire(steps + stage)
 
-        if all_threads_copy(product):
+        if all_threads_copy(self._product):
             load_all()
         else:
             pl.when(self._thread.warp == 0)(load_all)
+
+    def load(self, work: Work, first_step: jax.Array, number: jax.Array) -> None:
+        if isinstance(self._product, OuterProduct):
+            self._load_outer(self._product, work, first_step)
+        else:
+            self._load_rows(self._product, work, first_step)
 
     def _load_rows(self, product: RowProduct, work: Work, first_step: jax.Array) -> None:
         rows = []
@@ -83,7 +85,7 @@ class Loader:
             own = [] if rows else [_Box(term.left, (work.first, inner), 0, self._plan.rows)]
             self._start(stage, work, own, self._right_boxes(product, term, work, inner))
             if rows:
-                self._copy(stage, 0, term.left, rows, inner, strips=1)
+                self._copy(stage, 0, term.left, rows, inner, boxes=1)
                 self._arrive(stage)
 
         for number, term in enumerate(product.terms):
@@ -104,9 +106,9 @@ class Loader:
             if product.transposed:
                 boxes.append(_Box(right.name, (*matrix, column, inner), at, span))
             else:
-                for strip in range(0, span, BOX):
+                for offset in range(0, span, BOX):
                     boxes.append(
-                        _Box(right.name, (*matrix, inner, column + strip), at + strip, BOX)
+                        _Box(right.name, (*matrix, inner, column + offset), at + offset, BOX)
                     )
         return boxes
 
@@ -123,8 +125,8 @@ class Loader:
 
         def boxes(name: str, row: jax.Array) -> list[_Box]:
             column, at, span = windows[name]
-            strips = range(0, span, BOX) if name != gathered else ()
-            return [_Box(name, (row, column + strip), at + strip, BOX) for strip in strips]
+            offsets = range(0, span, BOX) if name != gathered else ()
+            return [_Box(name, (row, column + offset), at + offset, BOX) for offset in offsets]
 
         def copy(stage: jax.Array, name: str, rows: Sequence[jax.Array]) -> None:
             column, at, span = windows[name]
@@ -184,12 +186,10 @@ class Loader:
         def start() -> None:
             size = sum(box.rows for box in (*own, *shared)) * ROW_BYTES
             assembly.run(_EXPECT, barrier=barrier, size=size)
-            if self._plan.cluster > 1 and shared:
+            if shared:
                 lax.cond(
                     work.is_shared != 0, lambda: load(shared, True), lambda: load(shared, False)
                 )
-            else:
-                load(shared, False)
             load(own, False)
 
         if all_threads_copy(self._product):
@@ -204,22 +204,22 @@ class Loader:
         name: str,
         rows: Sequence[jax.Array],
         column: Index,
-        strips: int,
+        boxes: int,
     ) -> None:
-        """Copy this thread's 16 bytes of each of its `rows` in each strip, or else write zeros."""
+        """Copy this thread's 16 bytes of each of its `rows` in each box, or else write zeros."""
         array, number = self._arrays[name], self._thread.number
         piece, width = number & 7, array.ref.shape[1]
         swizzled = (number >> 3) * ROW_BYTES + (piece ^ (number >> 3 & 7)) * 16
-        lines = [f".reg .pred skips, outside<{strips}>; .reg .b64 base, from;"]
+        lines = [f".reg .pred skips, outside<{boxes}>; .reg .b64 base, from;"]
         lines.append("mad.wide.u32 base, $column, 2, $array;")
-        for strip in range(strips):
-            lines.append(f"setp.ge.s32 outside{strip}, $column, {width - strip * BOX};")
+        for box in range(boxes):
+            lines.append(f"setp.ge.s32 outside{box}, $column, {width - box * BOX};")
         for row in range(len(rows)):
             lines.append(f"mad.wide.u32 from, $rows{row}, {2 * width}, base;")
-            for strip in range(strips):
-                offset = strip * BOX_BYTES + row * _ROWS_AT_ONCE * ROW_BYTES
-                lines.append(f"setp.lt.or.s32 skips, $rows{row}, 0, outside{strip};")
-                source = f"[from+{strip * ROW_BYTES}]"
+            for box in range(boxes):
+                offset = box * BOX_BYTES + row * _ROWS_AT_ONCE * ROW_BYTES
+                lines.append(f"setp.lt.or.s32 skips, $rows{row}, 0, outside{box};")
+                source = f"[from+{box * ROW_BYTES}]"
                 lines.append(f"cp.async.cg.shared.global [$to+{offset}], {source}, 16, skips;")
         to = self._ring.address + stage * self._plan.stage_bytes + (at * ROW_BYTES + swizzled)
         assembly.run("\n".join(lines), array=array, column=column + piece * 8, rows=rows, to=to)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.matrices.product import OuterProduct, Product
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.products.plan import BOX, BOX_BYTES, ROW_BYTES
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, BOX_BYTES, ROW_BYTES
 from jaxfused._kernels.mosaic_gpu.products.ring import BARRIER_BYTES, Ring, Thread
 from jaxfused._kernels.types import DType
 
@@ -77,7 +77,7 @@ class Multiplier:
             "mapa.shared::cluster.u32 $out, $own, $program;",
             [assembly.scalar("int32")],
             own=ring.empty(0),
-            program=thread.lane & (plan.cluster - 1),
+            program=thread.lane & (CLUSTER - 1),
         )
         self._operands: dict[str, assembly.Operand] = {
             "left": low_word + first_slab * (BOX_BYTES >> 4),
@@ -87,19 +87,19 @@ class Multiplier:
             "barrier_bytes": BARRIER_BYTES,
             "full": ring.full(0),
             "empty": empty,
-            "releases": thread.lane < plan.cluster,
+            "releases": thread.lane < CLUSTER,
             "turn": ring.turn(1 - warpgroup),
             "passes_turn": thread.lane < int(plan.ping_pong),
         }
 
-    def multiply(self, slabs: int, first_step: jax.Array, length: jax.Array) -> list[jax.Array]:
-        """Work through a block's stages, and return the fragments of its first `slabs` in order.
+    def multiply(self, slabs: int, first_step: jax.Array, length: jax.Array) -> list[list[jax.Array]]:
+        """Work through a block's stages, and return the fragments of each of its first `slabs`.
 
         With no slabs it only releases the stages.
         """
         fragments = self._ring.plan.columns // assembly.FRAGMENT_COLUMNS
         stage, phase = self._ring.position(first_step)
-        return assembly.run(
+        found = assembly.run(
             _LOOP.replace("MULTIPLY", self._step(slabs)),
             [assembly.fragment("float32")] * (slabs * fragments),
             stage=stage,
@@ -107,6 +107,7 @@ class Multiplier:
             length=length,
             **self._operands,
         )
+        return [found[slab * fragments : (slab + 1) * fragments] for slab in range(slabs)]
 
     def _step(self, slabs: int) -> str:
         """Where a group ends inside a step, the instructions that would add zeros are left out."""

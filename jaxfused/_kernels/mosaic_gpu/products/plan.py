@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Call
+from jaxfused._kernels.cards import H100
 from jaxfused._kernels.matrices.product import OuterProduct, Product
 from jaxfused._kernels.tiles.tiling import ceil_div
 
-# Everything in shared memory is made of boxes of 64 rows by 128 bytes, whose 16-byte pieces are
-# swizzled. So 64 is also a step of the inner axis, the rows of a slab and the columns of a strip.
+# Everything in shared memory is made of boxes whose rows have 64 elements, in swizzled pieces of
+# 16 bytes. So a step takes 64 inner positions. An instruction multiplies a slab of 64 rows.
 BOX = 64
 ROW_BYTES = 128
 BOX_BYTES = BOX * ROW_BYTES
-STAGING_BYTES = 16 * ROW_BYTES  # A warp's part of a strip, on its way to global memory.
+STAGING_BYTES = 16 * ROW_BYTES  # A box of one warp's rows, on its way to global memory.
+STAGING_BOXES = 2  # Of each warp, which fills one while the other leaves.
 MULTIPLYING_WARPS = 8
+CLUSTER = 2  # Programs.
 _PIECE = 8  # Elements in 16 bytes, which is the least that the copy engine can address.
 _RESERVED_BYTES = 2048  # For barriers and alignment.
 
@@ -47,14 +50,10 @@ class Plan:
     columns: int  # Of a block, with all its totals side by side.
     # Whether the two warpgroups take turns on whole blocks, so that one multiplies during the
     # other's epilogue. Otherwise each has half of every block's rows.
-    ping_pong: bool
-    stages: int
-    cluster: int = 2
+    ping_pong: bool = False
     # Whether a cluster's blocks lie side by side and share the left factor. Otherwise one lies
     # above the other, and they share the right factor.
     shares_left: bool = False
-    staging: int = 2  # Strips that each warp can have on their way out.
-    bulk_stores: bool = True
 
     @property
     def slabs(self) -> int:
@@ -66,19 +65,49 @@ class Plan:
         return (self.rows + self.columns) * ROW_BYTES
 
     @property
-    def shared_bytes(self) -> int:
-        staging = MULTIPLYING_WARPS * self.staging * STAGING_BYTES
-        return self.stages * self.stage_bytes + staging + _RESERVED_BYTES
+    def stages(self) -> int:
+        staging = MULTIPLYING_WARPS * STAGING_BOXES * STAGING_BYTES
+        return (H100.shared_bytes - _RESERVED_BYTES - staging) // self.stage_bytes
+
+
+# The time of a step for each column of a block, as measured. A narrow block loads more for each
+# product, but only such a block fits one warpgroup's registers, as ping-pong needs.
+_STEP_COSTS = {Plan(128, 256): 1.0, Plan(128, 192, True): 1.03, Plan(128, 128, True): 1.13}
+# Without ping-pong the tensor cores wait for the epilogue, for about so many steps.
+_SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
 
 
 def for_product(call: Call, product: Product) -> Plan:
     if isinstance(product, OuterProduct):
-        if product.transposed and product.slots is not None:
-            return Plan(256, 128, False, 4, shares_left=True)
-        return Plan(128, 256, False, 4)
-    if product.has_long_epilogue:
-        return Plan(128, 128, True, 6)
-    return Plan(128, 256, False, 4)
+        return _for_outer(product)
+    shape = shape_of(call, product)
+
+    def cost(plan: Plan) -> float:
+        down = shape.rows / plan.rows + shape.groups / 2
+        blocks = down * ceil_div(shape.columns * product.totals, plan.columns)
+        turns = max(blocks / call.card.multiprocessors + 0.5, 1)  # The last leaves half idle.
+        steps = _STEP_COSTS[plan] * ceil_div(shape.inner, BOX)
+        epilogue = _LONG_EPILOGUE if product.has_long_epilogue else _SHORT_EPILOGUE
+        return turns * plan.columns * (steps + (0 if plan.ping_pong else epilogue))
+
+    # A block of 192 columns leaves registers only for an epilogue that stores it.
+    only_stores = product.slots is None and not product.has_long_epilogue and product.totals == 1
+    return min((plan for plan in _STEP_COSTS if only_stores or plan.columns != 192), key=cost)
+
+
+def _for_outer(product: OuterProduct) -> Plan:
+    """A wide block and a high one are equally fast, so the one that overhangs less is taken."""
+    _, height, width = product.out.shape
+
+    def cost(plan: Plan) -> float:
+        # Slabs past the last row are loaded but not multiplied, which halves their cost.
+        rows = height + -height % plan.rows / 2
+        return rows * (width + -width % plan.columns)
+
+    # Only the copy engine can serve two programs, so the gathered factor is not the shared one.
+    # On a tie, the shared factor is the larger part of a step.
+    wide, high = (Plan(*size, shares_left=product.transposed) for size in ((128, 256), (256, 128)))
+    return min((high, wide) if product.transposed else (wide, high), key=cost)
 
 
 def declines(call: Call, product: Product) -> str | None:

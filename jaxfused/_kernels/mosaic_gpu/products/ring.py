@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import Memory
-from jaxfused._kernels.mosaic_gpu.products.plan import BOX, Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, Plan
 from jaxfused._kernels.types import Index
 
 BARRIER_BYTES = 8
@@ -72,7 +72,7 @@ class Ring:
         """Returns once the cluster's barriers are ready. `arrivals` fill a stage."""
         self.plan, self.stages, self.address = plan, stages, address(stages)
         self._barriers = address(barriers)
-        readers = plan.cluster * (_WARPS if plan.ping_pong else 2 * _WARPS)
+        readers = CLUSTER * (_WARPS if plan.ping_pong else 2 * _WARPS)
         counts = [arrivals] * plan.stages + [readers] * plan.stages + [_WARPS] * 2
         lines = [".reg .pred first; .reg .u32 thread;", "mov.u32 thread, %tid.x;"]
         lines.append("setp.eq.u32 first, thread, 0;")

@@ -5,7 +5,7 @@ each cache line. The 16-bit values therefore pass through a swizzled box in shar
 other side of it, eight lanes take one row's 128 bytes, or the copy engine takes all 16 rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
 from jaxfused._kernels.mosaic_gpu.products import copy_engine
 from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
-from jaxfused._kernels.mosaic_gpu.products.plan import BOX, ROW_BYTES, STAGING_BYTES, Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, ROW_BYTES, STAGING_BYTES, Plan
 from jaxfused._kernels.mosaic_gpu.products.ring import Thread, address
 from jaxfused._kernels.types import Index
 
@@ -67,7 +67,7 @@ def rounded(values: jax.Array, array: Memory) -> list[jax.Array]:
     return assembly.run("\n".join(lines), [assembly.scalar("int32")] * PAIRS, values=values)
 
 
-def widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
+def _widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
     """The inverse of `rounded`."""
     lines, type_ = [".reg .b16 low, high;"], PTX_TYPES[array.ref.dtype]
     for n in range(PAIRS):
@@ -79,10 +79,10 @@ def widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
 class Mover:
     """A warp's way to global memory. It uses its boxes in turn, for one block."""
 
-    def __init__(self, plan: Plan, staging: jax.Ref, thread: Thread, warpgroup: jax.Array) -> None:
-        self._plan, self._staging, self._lane = plan, staging, thread.lane
+    def __init__(self, staging: jax.Ref, thread: Thread, warpgroup: jax.Array) -> None:
+        self._staging, self._lane = staging, thread.lane
         self._warp, self._uses = 4 * warpgroup + thread.warp, 0
-        lane, base = thread.lane, address(staging) + self._warp * (plan.staging * STAGING_BYTES)
+        lane, base = thread.lane, address(staging) + self._warp * (STAGING_BOXES * STAGING_BYTES)
         # `stmatrix` and `ldmatrix` move 16 columns, and take the address of 8 from each lane.
         matrix_piece = (lane >> 4) ^ (lane & 7)
         self._matrices = [
@@ -95,14 +95,11 @@ class Mover:
 
     def _next_box(self) -> int:
         """Wait until nothing reads the next box any more, and return its number."""
-        boxes = self._plan.staging
-        if self._plan.bulk_stores:
-            # Every use commits a group of copies. The previous block may have ended on any box.
-            pending = boxes - 1 if self._uses else 0
-            assembly.run("cp.async.bulk.wait_group.read $pending;", pending=pending)
-        assembly.run(_SYNC)
+        # Every use commits a group of copies. The previous block may have ended on any box.
+        pending = STAGING_BOXES - 1 if self._uses else 0
+        assembly.run(f"cp.async.bulk.wait_group.read {pending}; {_SYNC}")
         self._uses += 1
-        return (self._uses - 1) % boxes
+        return (self._uses - 1) % STAGING_BOXES
 
     def store(
         self, array: Memory, rows: Rows, column: Index, end: int, pairs: Sequence[jax.Array]
@@ -117,7 +114,7 @@ class Mover:
         def by_lanes() -> None:
             self._store_lines(array, rows, column, end, box)
 
-        if rows.first is None or not self._plan.bulk_stores:
+        if rows.first is None:
             by_lanes()
         else:
             corner = rows.first, column
@@ -127,8 +124,7 @@ class Mover:
                 copy_engine.store(self._staging.at[self._warp, box], array, corner)
 
             lax.cond(rows.are_whole & (column + BOX <= end), by_the_engine, by_lanes)
-        if self._plan.bulk_stores:
-            assembly.run(_COMMIT)
+        assembly.run(_COMMIT)
 
     def _store_lines(self, array: Memory, rows: Rows, column: Index, end: int, box: int) -> None:
         lines = [".reg .pred inside, exists; .reg .b32 v<16>; .reg .b64 base, at;", _SYNC]
@@ -166,24 +162,8 @@ class Mover:
             "\n".join(lines), array=array, rows=rows.in_fragment, column=column, values=values
         )
 
-    def prefetch(self, array: Memory, rows: Rows, column: Index, count: int) -> None:
-        """Bring `count` columns of the rows into the L2 cache, a line for each lane."""
-        own = column + (self._lane & 7) * BOX
-        inside = own < jnp.minimum(column + count, array.ref.shape[1])
-        lines = [".reg .pred exists; .reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
-        for row in range(4):
-            lines.append(f"setp.ge.and.s32 exists, $rows{row}, 0, $inside;")
-            lines.append(_row_address(array, f"$rows{row}"))
-            lines.append("@exists prefetch.global.L2 [at];")
-        assembly.run("\n".join(lines), array=array, rows=rows.in_lines, column=own, inside=inside)
-
-    def load(self, arrays: Sequence[Memory], rows: Rows, column: Index) -> list[list[jax.Array]]:
-        """64 columns of each array, still rounded. Entries that do not exist repeat others."""
-        # All the reads are on their way before the first is needed.
-        in_lines = [self._load_lines(array, rows, column) for array in arrays]
-        return [self._transposed(own) for own in in_lines]
-
-    def _load_lines(self, array: Memory, rows: Rows, column: Index) -> list[jax.Array]:
+    def request(self, array: Memory, rows: Rows, column: Index) -> list[jax.Array]:
+        """Start to read 64 columns, for `receive`. Entries that do not exist repeat others."""
         lines = [".reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
         for row in range(4):
             lines.append(_row_address(array, f"$rows{row}"))
@@ -196,7 +176,8 @@ class Mover:
             column=jnp.minimum(column + (self._lane & 7) * 8, array.ref.shape[1] - 8),
         )
 
-    def _transposed(self, in_lines: Sequence[jax.Array]) -> list[jax.Array]:
+    def receive(self, in_lines: Sequence[jax.Array]) -> list[jax.Array]:
+        """What `request` has read, as the registers of rounded fragments."""
         offset, lines = self._next_box() * STAGING_BYTES, []
         for row in range(4):
             lines.append(f"st.shared.v4.b32 [$lines{row}+{offset}], {_vector('$values', row)};")
@@ -204,8 +185,7 @@ class Mover:
         for number in range(4):
             own, source = _vector("$out", number), f"[$matrices{number}+{offset}]"
             lines.append(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {own}, {source};")
-        if self._plan.bulk_stores:
-            lines.append(_COMMIT)
+        lines.append(_COMMIT)
         return assembly.run(
             "\n".join(lines),
             [assembly.scalar("int32")] * 16,
@@ -213,3 +193,34 @@ class Mover:
             lines=self._lines,
             matrices=self._matrices,
         )
+
+
+class Reader:
+    """Reads a block of some arrays in the order of its epilogue, always one box ahead.
+
+    The first box is requested before the product starts. A warp has nothing else to do while it
+    waits for global memory, which would otherwise take half of its epilogue.
+    """
+
+    def __init__(
+        self, mover: Mover, arrays: Mapping[str, Memory], boxes: Sequence[tuple[Rows, Index]]
+    ) -> None:
+        self._mover, self._arrays, self._boxes = mover, arrays, iter(boxes)
+        self._received: dict[str, list[jax.Array]] = {}
+        self._request()
+
+    def _request(self) -> None:
+        if box := next(self._boxes, None):
+            self._requested = {n: self._mover.request(a, *box) for n, a in self._arrays.items()}
+
+    def fragments(self, offset: int) -> list[jax.Array]:
+        """Each array's next fragment, which starts `offset` columns into its block."""
+        if offset % BOX == 0:
+            self._received = {n: self._mover.receive(own) for n, own in self._requested.items()}
+        if offset % BOX == BOX // 2:  # By now there are registers for the next box.
+            self._request()
+        first = offset % BOX // FRAGMENT_COLUMNS * PAIRS
+        return [
+            _widened(self._received[name][first : first + PAIRS], array)
+            for name, array in self._arrays.items()
+        ]

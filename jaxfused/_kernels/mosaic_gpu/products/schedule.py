@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.matrices import groups
-from jaxfused._kernels.mosaic_gpu.products.plan import Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, Plan
 from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Index
 
@@ -50,27 +50,27 @@ class _Places(NamedTuple):
 
 
 def _places(
-    paired: jax.Array, other: int, most_blocks: int, cluster: int
+    paired: jax.Array, other: int, most_blocks: int
 ) -> tuple[jax.Array, _Places]:
     """Lay out grids of `paired[g]` by `other` blocks. Returns the number of items too."""
-    counts = (paired * other + cluster - 1) // cluster
+    counts = (paired * other + CLUSTER - 1) // CLUSTER
     through = groups.running_sum(counts)
-    most_items = ceil_div(most_blocks + paired.size * (cluster - 1), cluster)
+    most_items = ceil_div(most_blocks + paired.size * (CLUSTER - 1), CLUSTER)
     items = jnp.arange(most_items, dtype=jnp.int32)[:, None]
     group = groups.group_of(through, items)
     within = jnp.clip(items - (through - counts)[group], 0, jnp.maximum(counts[group] - 1, 0))
-    rank, pairs = jnp.arange(cluster, dtype=jnp.int32), paired[group] // cluster
+    rank, pairs = jnp.arange(CLUSTER, dtype=jnp.int32), paired[group] // CLUSTER
 
-    band_pairs = _BAND // cluster
+    band_pairs = _BAND // CLUSTER
     band, in_band = jnp.divmod(within, band_pairs * other)
     height = jnp.clip(pairs - band * band_pairs, 1, band_pairs)
     pair, across = band * band_pairs + lax.rem(in_band, height), lax.div(in_band, height)
 
     is_shared = within < pairs * other
-    left_over = (within - pairs * other) * cluster + rank
+    left_over = (within - pairs * other) * CLUSTER + rank
     return through[-1:], _Places(
         group,
-        jnp.where(is_shared, pair * cluster + rank, pairs * cluster),
+        jnp.where(is_shared, pair * CLUSTER + rank, pairs * CLUSTER),
         jnp.where(is_shared, across, jnp.minimum(left_over, other - 1)),
         is_shared,
         ~is_shared & (left_over >= other),
@@ -89,7 +89,7 @@ def for_rows(
     """For a `RowProduct` of `across` blocks of columns. A group without a matrix has -1."""
     down = (jnp.diff(edges) + (plan.rows - 1)) // plan.rows
     most_blocks = groups.most_tiles(rows, down.size, plan.rows) * across
-    count, at = _places(down, across, most_blocks, plan.cluster)
+    count, at = _places(down, across, most_blocks)
     first, matrix = edges[at.group] + at.paired * plan.rows, matrices[at.group]
     end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, edges[at.group + 1]))
     lengths = jnp.where(matrix < 0, 0, length)
@@ -102,7 +102,7 @@ def for_outer(plan: Plan, edges: jax.Array, height: int, width: int) -> Schedule
     down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
     paired, other = (across, down) if plan.shares_left else (down, across)
     each = jnp.full(turns.group.size, paired, jnp.int32)
-    count, at = _places(each, other, each.size * down * across, plan.cluster)
+    count, at = _places(each, other, each.size * down * across)
     row, column = (at.other, at.paired) if plan.shares_left else (at.paired, at.other)
     start, stop, matrix = (field[at.group] for field in turns)
     first = matrix * height + row * plan.rows

@@ -49,7 +49,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         weights = block.per_row("weights", reordered=True)
         for strip in block.strips():
             [unweighted] = strip.totals
-            pre_activations = strip.load(*saved, reordered=call.options["by_pair"])
+            pre_activations = strip.load()
             hidden, *slopes = call.options["gating"].in_a_kernel(block.math, *pre_activations)
             # dy . (hidden @ down) is (dy @ down.T) . hidden, so no expert's result need be kept.
             block.add_per_row("dweights", strip.before(width, unweighted * hidden, 0))
