@@ -28,7 +28,7 @@ SIGNATURES = {
     "teacher_softcap=None, beta=0.0, temperature=1.0, weights=None, reduction='mean', "
     "axis_name=None, implementation=None",
     "ragged_dot": "lhs, rhs, group_sizes, precision=None, preferred_element_type=None, "
-    "group_offset=None, *, implementation=None",
+    "group_offset=None, out_sharding=None, *, implementation=None",
     "dispatch": "x, plan, *, implementation=None",
     "combine": "rows, weights, plan, *, implementation=None",
     "mixture_of_experts": "x, weights, indices, gate, up, down, *, "

@@ -114,4 +114,6 @@ class Consumer:
         if count == 1:
             return all_of_them()
         has_all = first + (count - 1) * BOX < work.end
-        return lax.cond(has_all, all_of_them, lambda: self._multiplied(count - 1, work, first, step))
+        return lax.cond(
+            has_all, all_of_them, lambda: self._multiplied(count - 1, work, first, step)
+        )

@@ -6,6 +6,7 @@ cost nothing, and all of an epilogue's arithmetic has one shape and one layout.
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,6 @@ from jaxfused._kernels.mosaic_gpu.products import columns as interleaving
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
 from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Reader, Rows, rounded
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
-from typing import NamedTuple
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.machine import Arithmetic
 from jaxfused._kernels.tiles.tiling import ceil_div

@@ -6,31 +6,30 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused._kernels.call import Arrays, Call, Types
-from jaxfused._kernels.matrices.product import Block as AnyBlock
 from jaxfused._kernels.matrices.product import (
-    Columns,
     Multiplied,
     OuterProduct,
     Product,
-    RowProduct,
-    Term,
     per_block_type,
 )
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, Memory
+from jaxfused._kernels.mosaic_gpu.assembly import Memory
 from jaxfused._kernels.mosaic_gpu.products import plan as plans
 from jaxfused._kernels.mosaic_gpu.products import schedule
-from jaxfused._kernels.mosaic_gpu.products.epilogue import Block
 from jaxfused._kernels.mosaic_gpu.products.consumer import Consumer
 from jaxfused._kernels.mosaic_gpu.products.loading import Loader, all_threads_copy
-from jaxfused._kernels.mosaic_gpu.products.multiplying import Multiplier
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, MULTIPLYING_WARPS, Plan
-from jaxfused._kernels.mosaic_gpu.products.ring import WAIT, Ring, Thread, steps_of
-from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS, Mover, rows_from
+from jaxfused._kernels.mosaic_gpu.products.plan import (
+    BOX,
+    CLUSTER,
+    MULTIPLYING_WARPS,
+    STAGING_BOXES,
+    Plan,
+)
+from jaxfused._kernels.mosaic_gpu.products.ring import Ring, steps_of
+from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS
 from jaxfused._kernels.mosaic_gpu.products.schedule import Schedule, Work
 from jaxfused._kernels.tiles.tiling import ceil_div
 

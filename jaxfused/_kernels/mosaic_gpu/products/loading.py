@@ -17,7 +17,11 @@ from jaxfused._kernels.matrices.product import OuterProduct, Product, RowProduct
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import Memory
 from jaxfused._kernels.mosaic_gpu.products import copy_engine
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, BOX_BYTES, ROW_BYTES
+from jaxfused._kernels.mosaic_gpu.products.plan import (
+    BOX,
+    BOX_BYTES,
+    ROW_BYTES,
+)
 from jaxfused._kernels.mosaic_gpu.products.ring import Ring, Thread, steps_of
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
 from jaxfused._kernels.tiles.tiling import ceil_div

@@ -5,7 +5,12 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.matrices.product import OuterProduct, Product
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, BOX_BYTES, ROW_BYTES
+from jaxfused._kernels.mosaic_gpu.products.plan import (
+    BOX,
+    BOX_BYTES,
+    CLUSTER,
+    ROW_BYTES,
+)
 from jaxfused._kernels.mosaic_gpu.products.ring import BARRIER_BYTES, Ring, Thread
 from jaxfused._kernels.types import DType
 
@@ -92,7 +97,9 @@ class Multiplier:
             "passes_turn": thread.lane < int(plan.ping_pong),
         }
 
-    def multiply(self, slabs: int, first_step: jax.Array, length: jax.Array) -> list[list[jax.Array]]:
+    def multiply(
+        self, slabs: int, first_step: jax.Array, length: jax.Array
+    ) -> list[list[jax.Array]]:
         """Work through a block's stages, and return the fragments of each of its first `slabs`.
 
         With no slabs it only releases the stages.

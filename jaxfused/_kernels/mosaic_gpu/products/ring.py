@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import Memory
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import BOX, CLUSTER, Plan
 from jaxfused._kernels.types import Index
 
 BARRIER_BYTES = 8

@@ -16,7 +16,12 @@ from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
 from jaxfused._kernels.mosaic_gpu.products import copy_engine
 from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, BOX, ROW_BYTES, STAGING_BYTES, Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import (
+    BOX,
+    ROW_BYTES,
+    STAGING_BOXES,
+    STAGING_BYTES,
+)
 from jaxfused._kernels.mosaic_gpu.products.ring import Thread, address
 from jaxfused._kernels.types import Index
 
@@ -25,6 +30,35 @@ PAIRS = REGISTERS // 2  # The registers of a fragment of 16-bit values.
 _SYNC = "bar.warp.sync -1;"
 _COMMIT = "cp.async.bulk.commit_group;"
 
+# The copy engine would write past the end of a group, so there the lanes store. That is rare, and
+# a rolled loop holds no registers for it. Every four rows, the swizzle flips a piece's highest bit.
+_STORE_PART = """
+    .reg .pred done;
+    .reg .b32 row, column, line, own, v<4>;
+    .reg .b64 at;
+    bar.warp.sync -1;
+    shr.u32 row, $lane, 3;
+    and.b32 column, $lane, 7;
+    mad.lo.s32 column, column, 8, $column;
+    mov.b32 line, $line;
+    setp.ge.s32 done, column, $end;
+again:
+    .pragma "nounroll";
+    setp.ge.or.s32 done, row, $count, done;
+    @done bra stored;
+    ld.shared.v4.b32 {v0, v1, v2, v3}, [line];
+    add.s32 own, $first, row;
+    mad.wide.u32 at, own, $row_bytes, $array;
+    mad.wide.u32 at, column, 2, at;
+    st.global.v4.b32 [at], {v0, v1, v2, v3};
+    add.s32 row, row, 4;
+    add.s32 line, line, 512;
+    xor.b32 line, line, 64;
+    bra again;
+stored:
+    bar.warp.sync -1;
+"""
+
 
 class Rows(NamedTuple):
     """Where a thread's rows lie in an array. A row that does not exist is -1."""
@@ -32,7 +66,7 @@ class Rows(NamedTuple):
     in_fragment: Sequence[jax.Array]  # The two of which it has columns in a fragment.
     in_lines: Sequence[jax.Array]  # The four of which it moves 16 bytes.
     first: jax.Array | None  # The first of the warp's, if they are consecutive.
-    are_whole: jax.Array  # Whether all of the warp's exist.
+    end: jax.Array
 
 
 def rows_from(first: jax.Array, end: jax.Array, lane: jax.Array, order: Memory | None) -> Rows:
@@ -46,7 +80,7 @@ def rows_from(first: jax.Array, end: jax.Array, lane: jax.Array, order: Memory |
         [located(first + (lane >> 2) + offset) for offset in range(0, WARP_ROWS, 8)],
         [located(first + (lane >> 3) + offset) for offset in range(0, WARP_ROWS, 4)],
         first if order is None else None,
-        first + WARP_ROWS <= end,
+        end,
     )
 
 
@@ -111,22 +145,35 @@ class Mover:
             lines.append(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {to}, {own};")
         assembly.run("\n".join(lines), pairs=pairs, to=self._matrices)
 
-        def by_lanes() -> None:
-            self._store_lines(array, rows, column, end, box)
-
         if rows.first is None:
-            by_lanes()
+            self._scatter(array, rows, column, end, box)
         else:
-            corner = rows.first, column
-
-            def by_the_engine() -> None:
-                assembly.run(f"fence.proxy.async.shared::cta; {_SYNC}")
-                copy_engine.store(self._staging.at[self._warp, box], array, corner)
-
-            lax.cond(rows.are_whole & (column + BOX <= end), by_the_engine, by_lanes)
+            self._store_consecutive(array, rows.first, rows.end, column, end, box)
         assembly.run(_COMMIT)
 
-    def _store_lines(self, array: Memory, rows: Rows, column: Index, end: int, box: int) -> None:
+    def _store_consecutive(
+        self, array: Memory, first: jax.Array, stop: jax.Array, column: Index, end: int, box: int
+    ) -> None:
+        def by_the_engine() -> None:
+            assembly.run(f"fence.proxy.async.shared::cta; {_SYNC}")
+            copy_engine.store(self._staging.at[self._warp, box], array, (first, column))
+
+        def by_lanes() -> None:
+            assembly.run(
+                _STORE_PART,
+                array=array,
+                row_bytes=2 * array.ref.shape[1],
+                first=first,
+                count=jnp.minimum(stop - first, WARP_ROWS),
+                column=column,
+                end=end,
+                line=self._lines[0] + box * STAGING_BYTES,
+                lane=self._lane,
+            )
+
+        lax.cond((first + WARP_ROWS <= stop) & (column + BOX <= end), by_the_engine, by_lanes)
+
+    def _scatter(self, array: Memory, rows: Rows, column: Index, end: int, box: int) -> None:
         lines = [".reg .pred inside, exists; .reg .b32 v<16>; .reg .b64 base, at;", _SYNC]
         for row in range(4):
             lines.append(
@@ -199,7 +246,7 @@ class Reader:
     """Reads a block of some arrays in the order of its epilogue, always one box ahead.
 
     The first box is requested before the product starts. A warp has nothing else to do while it
-    waits for global memory, which would otherwise take half of its epilogue.
+    waits for global memory.
     """
 
     def __init__(

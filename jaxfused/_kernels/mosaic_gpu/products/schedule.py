@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.matrices import groups
-from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, STAGING_BOXES, Plan
+from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, Plan
 from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Index
 
@@ -49,9 +49,7 @@ class _Places(NamedTuple):
     is_spare: jax.Array
 
 
-def _places(
-    paired: jax.Array, other: int, most_blocks: int
-) -> tuple[jax.Array, _Places]:
+def _places(paired: jax.Array, other: int, most_blocks: int) -> tuple[jax.Array, _Places]:
     """Lay out grids of `paired[g]` by `other` blocks. Returns the number of items too."""
     counts = (paired * other + CLUSTER - 1) // CLUSTER
     through = groups.running_sum(counts)

@@ -12,7 +12,7 @@ from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.matrices.pointers import multiplying
 from jaxfused._kernels.matrices.product import Block, Columns, Multiply, RowProduct, Term
 from jaxfused._kernels.row import Row
-from jaxfused._ops.loss_head.kernels.logits import _logits, _peaks
+from jaxfused._ops.loss_head.kernels.logits import logits_of, peaks_of
 
 GROUP = 64  # Classes that share an offset. A block of any back end has whole groups.
 _LOWEST_GAP = float(jnp.finfo(jnp.float16).min)
@@ -33,8 +33,8 @@ def normalisers(row: Row, peaks: jax.Array, totals: jax.Array, scale: float) -> 
 
 
 def _store_gaps(block: Block) -> None:
-    logits = [_logits(block, strip) for strip in block.strips()]
-    peaks = _peaks(block, logits)
+    logits = [logits_of(block, strip) for strip in block.strips()]
+    peaks = peaks_of(block, logits)
     block.store_per_row("peaks", peaks)
     for own in logits:
         gaps = (own.values - peaks) * block.call.options["scale"]

@@ -33,14 +33,14 @@ _GUESSED_FROM = 256  # Classes.
 _SUMS = ("label", "others", "moment", "spread")
 
 
-class _Logits(NamedTuple):
+class Logits(NamedTuple):
     strip: Strip
     values: jax.Array  # Capped, and -inf for padding and for hidden classes.
     slopes: Scalar  # Of the cap.
     is_shown: jax.Array | None  # Which classes the bias does not hide, where that matters.
 
 
-def _logits(block: Block, strip: Strip) -> _Logits:
+def logits_of(block: Block, strip: Strip) -> Logits:
     [values], options, is_shown = strip.totals, block.call.options, None
     if block.has("bias"):
         bias = strip.per_column(Columns("bias"))
@@ -51,21 +51,23 @@ def _logits(block: Block, strip: Strip) -> _Logits:
     values, slopes = capped(block.math, values, options["softcap"])
     if is_shown is not None:
         values = jnp.where(is_shown, values, -jnp.inf)
-    return _Logits(strip, strip.before(options["classes"], values, -jnp.inf), slopes, is_shown)
+    return Logits(strip, strip.before(options["classes"], values, -jnp.inf), slopes, is_shown)
 
 
-def _peaks(block: Block, logits: list[_Logits]) -> jax.Array:
+def peaks_of(block: Block, logits: list[Logits]) -> jax.Array:
     peaks = block.row_max([own.values for own in logits])
     return jnp.where(peaks > LOWEST, peaks, LOWEST)
 
 
 def _guess(block: Block) -> None:
-    block.store_per_row("peak", _peaks(block, [_logits(block, strip) for strip in block.strips()]))
+    block.store_per_row(
+        "peak", peaks_of(block, [logits_of(block, strip) for strip in block.strips()])
+    )
 
 
 def _statistics(block: Block) -> None:
-    labels, logits = block.per_row("labels"), [_logits(block, strip) for strip in block.strips()]
-    peaks = _peaks(block, logits)
+    labels, logits = block.per_row("labels"), [logits_of(block, strip) for strip in block.strips()]
+    peaks = peaks_of(block, logits)
     if block.has("guess"):
         guess = block.per_row("guess")
         peaks = jnp.where(peaks - guess > HEADROOM, peaks, guess)
@@ -95,7 +97,7 @@ def _gradient(block: Block) -> None:
     labels, peak, log_total, flat, tilt, at_label = map(block.per_row, names)
     scale = block.per_row("inverse_temperature") if block.has("inverse_temperature") else 1
     for strip in block.strips():
-        logits = _logits(block, strip)
+        logits = logits_of(block, strip)
         logs = (logits.values - peak) * scale - log_total
         probabilities, logs = block.math.exp(logs), jnp.maximum(logs, UNDERFLOW)
         dlogits = probabilities * (flat + tilt * logs)
