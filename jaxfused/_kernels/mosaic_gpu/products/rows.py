@@ -165,7 +165,7 @@ class Mover:
                 row_bytes=2 * array.ref.shape[1],
                 first=first,
                 count=jnp.minimum(stop - first, WARP_ROWS),
-                column=column,
+                column=jnp.int32(column),
                 end=end,
                 line=self._lines[0] + box * STAGING_BYTES,
                 lane=self._lane,
