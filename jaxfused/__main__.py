@@ -24,7 +24,7 @@ UNTUNED: dict[str, str | bool] = {
     "xla_gpu_autotune_level": "0",
     "xla_gpu_enable_triton_gemm": False,
 }
-LINE = "{:20} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
+LINE = "{:24} {:14} {:27} {:>9} {:>9} {:>10} {:>10} {:>8}  {}"
 
 
 def floats(tree: object) -> list[jax.Array]:
