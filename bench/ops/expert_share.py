@@ -13,7 +13,7 @@ from bench.ops.experts import LAYER, QWEN3, like_tokens, matrices, model_case, p
 DEVICES = 8
 
 
-def _share(x: jax.Array, in_shard_map: bool, **arrays: jax.Array) -> jax.Array:
+def first_share(x: jax.Array, in_shard_map: bool, **arrays: jax.Array) -> jax.Array:
     """Run the first device's op, with a reshape in place of each collective.
 
     Every row of the op's tokens holds one token of each device, so that gathering them is free.
@@ -77,7 +77,7 @@ EXPERT_SHARE = Op(
         "on an eighth of the experts. The router is not included."
     ),
     suite="experts",
-    function=_share,
+    function=first_share,
     operands=_operands,
     cotangents=like_tokens,
     shrink=LAYER.shrink,

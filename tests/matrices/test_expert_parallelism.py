@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
+from bench.ops.expert_share import first_share
 from jaxfused import mixture_of_experts
 from jaxfused._ops.experts import rounds
 from tests.dispatch.meshes import (
@@ -25,8 +26,8 @@ from tests.dispatch.meshes import (
 from tests.dispatch.programs import assert_same
 from tests.matrices.calls import LAYOUTS, layer, stored_as
 from tests.matrices.oracles import waving_gating
-from tests.ops.harness import split
-from tests.support import DEFAULT
+from tests.ops.harness import integers, split
+from tests.support import ON_GPU
 
 HIDDEN = 20
 KINDS = ["explicit", "auto", "manual"]
@@ -204,6 +205,14 @@ def test_halves_over_mesh_axes_in_another_order():
     Case(layout="halves", over_hidden=BOTH[::-1]).check("explicit", shape=(2, 2))
 
 
+@pytest.mark.exhaustive
+def test_one_explicit_and_one_auto_axis():
+    case = Case(over_experts="data", over_tokens="model")
+    with jax.set_mesh(cpu_mesh((EXPLICIT[0], AUTO[1]))):
+        found = jax.jit(with_gradients(case.function()))(jax.device_put(case.arrays, case.specs))
+    assert_same(found, case.expected())
+
+
 def test_experts_that_the_axis_does_not_divide_are_gathered():
     def constrained(function):
         def call(arrays):
@@ -300,6 +309,7 @@ def test_axis_name_with_a_gating_that_no_kernel_runs(case):
     Case(layout="biases", **case).check("manual", gating=waving_gating)
 
 
+@pytest.mark.internals
 @mainly("axis_types", AUTO, EXPLICIT)
 def test_axis_name_in_a_shard_map_over_only_that_axis(axis_types):
     case = Case(over_experts="data", over_tokens=BOTH)
@@ -332,7 +342,6 @@ def test_memory_beyond_the_tokens_does_not_grow_with_the_axis(kind):
     assert temporary_bytes(8) < 1.1 * temporary_bytes(2)
 
 
-@pytest.mark.skipif(DEFAULT is None, reason="no back end lowers for a GPU here")
 @mainly("kind", "explicit", "manual")
 def test_each_of_several_h100s_gets_kernels(kind):
     mesh, case = h100_mesh(EXPLICIT), Case(over_experts=BOTH, over_tokens=BOTH)
@@ -352,3 +361,16 @@ def test_each_of_several_h100s_gets_kernels(kind):
     assert "gathers the tokens over 8 devices" in records[0].reason
     assert "xla" not in {record.implementation for record in records}
     assert max(math.prod(record.shape) for record in records) <= 65536 * 9 // 8 * 2048
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
+@pytest.mark.parametrize("busy", [False, True], ids=["one round", "many rounds"])
+def test_a_devices_share_on_one_gpu(busy):
+    arrays = layer((8192,), 256, 256, 4, 4, "bfloat16")
+    arrays["weights"] = arrays["weights"].astype("bfloat16")
+    arrays["indices"] = integers((8192, 4), 0, 5 if busy else 32)
+    share = with_gradients(lambda arrays: first_share(**arrays, in_shard_map=False))
+    plain = functools.partial(
+        dense_layer, packed=None, transpose_up=0, transpose_down=0, gating=None
+    )
+    assert_same(jax.jit(share)(arrays), jax.device_get(jax.jit(with_gradients(plain))(arrays)))
