@@ -20,7 +20,6 @@ from jaxlib.xla_client import HloSharding
 
 from jaxfused._dispatch import hook
 from jaxfused._dispatch.compat import NO_MESH, Context
-from jaxfused._dispatch.op import MeshAxes
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class PartlyManual:
     """The mesh of a `shard_map`, and those of its axes along which XLA may still split arrays."""
 
     mesh: AbstractMesh
-    free: MeshAxes
+    free: tuple[str, ...]
 
     @staticmethod
     def around(ctx: Context) -> "PartlyManual | None":

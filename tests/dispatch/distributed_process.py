@@ -47,7 +47,7 @@ def check_split_experts():
     from jaxfused._ops.experts import rounds
     from tests.dispatch.meshes import AUTO, EXPLICIT, collectives, cpu_mesh
     from tests.dispatch.programs import assert_same
-    from tests.matrices.test_expert_parallelism import SPLIT_TOKENS, Case, with_gradients
+    from tests.matrices.split_layers import SPLIT_TOKENS, Case, with_gradients
 
     rounds.LEAST_MARGIN = 0
     case = Case(**SPLIT_TOKENS)
