@@ -6,7 +6,7 @@ infinities and NaNs as the term.
 
 import collections
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,10 +24,6 @@ class Product(NamedTuple):
 
     number: float
     factors: list[tuple[Term, float]]
-
-    @property
-    def only_factor(self) -> Term | None:
-        return self.factors[0][0] if [power for _, power in self.factors] == [1] else None
 
 
 class Sum(NamedTuple):
@@ -59,14 +55,14 @@ class Choice(NamedTuple):
     fill: float
 
 
-def product_of(term: Term, whole: Collection[Term | None] = ()) -> Product:
-    """Open the products, quotients and powers in `term`, but not the terms in `whole`."""
+def product_of(term: Term, is_whole: Callable[[Term], bool] = lambda factor: False) -> Product:
+    """Open the products, quotients and powers in `term`, but not the factors that stay whole."""
     number, opened = 1.0, 0
     factors: list[tuple[Term, float]] = []
     waiting = collections.deque([(term, 1.0)])
     while waiting:
         factor, power = waiting.popleft()
-        may_open = abs(power) == 1 and factor not in whole and opened < _MOST_OPENED
+        may_open = abs(power) == 1 and not is_whole(factor) and opened < _MOST_OPENED
         if may_open and factor.number and math.isfinite(factor.number):
             number *= factor.number**power
         elif may_open and (parts := _as_product(factor)):

@@ -109,6 +109,10 @@ class Term:
         """Whether the term varies along all of `axes` and no other, in their order."""
         return named(self.axes) == named(axes)
 
+    def covers(self, axes: Axes) -> bool:
+        """Whether the term varies along all of `axes` and no other, in any order."""
+        return set(named(self.axes)) == set(named(axes))
+
 
 def is_view(value: Value) -> bool:
     """Whether `value` only presents an earlier value in another shape or a wider dtype."""

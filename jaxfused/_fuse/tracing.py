@@ -1,5 +1,6 @@
 """Traces a call with any arguments and results, and evaluates another program in its place."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -22,6 +23,8 @@ def call(
     # Flax is optional, and nobody has a module of it without having imported it.
     nnx = sys.modules.get("flax.nnx")
     kinds = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream) if nnx else ()
+    if inspect.ismethod(fn) and isinstance(fn.__self__, kinds):
+        fn, args = fn.__func__, (fn.__self__, *args)
     leaves, tree = jax.tree.flatten((fn, args, kwargs), lambda x: isinstance(x, kinds))
     modules = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 

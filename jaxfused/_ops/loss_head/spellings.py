@@ -61,7 +61,7 @@ class SpeltHead:
 
 def spelt_head(logits: Term, rows: Axes, classes: Axis) -> SpeltHead | None:
     """Read `logits` as the result of an output layer."""
-    return _follow(logits, rows, classes, Path()) if logits.spans((*rows, classes)) else None
+    return _follow(logits, rows, classes, Path())
 
 
 def _follow(term: Term, rows: Axes, classes: Axis, path: Path) -> SpeltHead | None:

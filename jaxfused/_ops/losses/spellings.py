@@ -59,7 +59,8 @@ class LabelLogProb:
         if self.picks_first and self.pick.fill is not None:
             # A row without a class still has its logsumexp, and the gradient of that.
             found = log_probs(labels)
-            return self.sign * jnp.where(is_class, found.log_prob, fill - found.logsumexp)
+            log_prob = jnp.where(is_class, found.log_prob, -found.logsumexp)
+            return self.sign * (log_prob + jnp.where(is_class, 0, fill))
         labels = jnp.where(is_class, labels, IGNORED)
         if cross_entropy:
             log_prob = -cross_entropy(labels, ignore_index=IGNORED)

@@ -34,6 +34,8 @@ def norm(term: Term) -> Iterator[Replacement]:
     # XLA fuses a norm with a factor that is no weight of ours, and a kernel would part the two.
     if found is None or (found.scale is None and _is_multiplied(term.value)):
         return
+    if term.value.primitive == "transpose" and not found.x.spans(term.axes):
+        return  # The transpose is the program's own, and stays after the norm.
     weights = {
         name: operand(weight, term.axes[-1:])
         for name, weight in (("scale", found.scale), ("bias", found.bias))
@@ -41,7 +43,7 @@ def norm(term: Term) -> Iterator[Replacement]:
     }
     absorbs = [found.variance.value]
     total, constraint = forms.constrained(found.x)
-    addends = _addends(total, term) if found.x.value.shape == term.value.shape else None
+    addends = _addends(total, term) if found.x.axes == term.axes else None
 
     def with_options(op: Callable[..., Result]) -> Callable[..., Result]:
         return functools.partial(
@@ -74,7 +76,7 @@ def spelt_norm(term: Term, axes: Axes) -> SpeltNorm | None:
         if power == -0.5 and epsilon >= 0 and (spread := _spread(variance, axes[-1])):
             x, centres = spread
             found = _with_scale(term, root, SpeltNorm(x, centres, variance, epsilon), axes[-1])
-            if found and x.spans(axes) and x.dtype in FLOATS:
+            if found and x.covers(axes) and x.dtype in FLOATS:
                 return found
     return None
 
@@ -110,7 +112,12 @@ def _centred(term: Term, axis: Axis) -> Term | None:
 
 def _with_scale(term: Term, root: Term, found: SpeltNorm, axis: Axis) -> SpeltNorm | None:
     """Check that `term` is the norm, whose deviation is `sqrt(root)`, times at most one weight."""
-    number, factors = forms.product_of(term, whole=[found.x])
+
+    def is_whole(factor: Term) -> bool:
+        # A weight may be a product too. In a single row, any factor has the axes of a weight.
+        return factor == found.x or (_is_weight(factor, axis) and not found.x.spans((axis,)))
+
+    number, factors = forms.product_of(term, is_whole)
     if (root, -0.5) not in factors or number != 1:
         return None
     factors.remove((root, -0.5))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxfused._fuse import forms
 from jaxfused._fuse.replacement import Operand, Replacement, operand, rearranged
-from jaxfused._fuse.terms import FLOATS, Axes, Term, named
+from jaxfused._fuse.terms import FLOATS, Axes, Axis, Term, named
 from jaxfused._kernels.types import DType
 from jaxfused._ops.softmax import spellings
 from jaxfused._ops.softmax.masked_softmax import masked_softmax
@@ -26,7 +26,7 @@ _UNDERFLOW = -104
 class _Scores:
     """The argument of a softmax along the last of `axes`, in the terms of `masked_softmax`."""
 
-    axes: Axes
+    axes: Axes  # These are the result's. The op runs in `layout`.
     logits: spellings.Logits
     bias: Term | None = None
     masks: tuple[Term, ...] = ()
@@ -35,14 +35,18 @@ class _Scores:
     fill: float = -math.inf
 
     @property
+    def layout(self) -> Axes:
+        return _layout(self.logits.x, self.axes)
+
+    @property
     def has_uniform_rows(self) -> bool:
         """Whether a row may see nothing and have a finite fill, which makes its softmax uniform."""
         return bool(self.masks) and self.fill > -math.inf
 
     @property
     def operands(self) -> dict[str, Operand | list[Operand] | None]:
-        masks = [Operand(mask, self.axes) for mask in self.masks]
-        x, bias = Operand(self.logits.x, self.axes), operand(self.bias, self.axes)
+        masks = [Operand(mask, self.layout) for mask in self.masks]
+        x, bias = Operand(self.logits.x, self.layout), operand(self.bias, self.layout)
         return {"x": x, "bias": bias, "masks": masks}
 
     def visible(self, masks: list[jax.Array]) -> jax.Array:
@@ -54,7 +58,7 @@ class _Scores:
     ) -> jax.Array:
         """The softmax, with zeros in the rows that see nothing."""
         _, outer, inner = self.logits
-        return masked_softmax(
+        weights = masked_softmax(
             x,
             self.visible(masks) if masks else None,
             bias=bias,
@@ -63,14 +67,17 @@ class _Scores:
             is_causal=self.is_causal,
             dtype=dtype,
         )
+        return rearranged(weights, self.layout, self.axes)
 
-    def blind_rows(self, masks: list[jax.Array]) -> jax.Array:
-        """Mark the rows that see nothing, in an array with one column."""
+    def blind_rows(self, masks: list[jax.Array], layout: Axes) -> jax.Array:
+        """Mark the rows that see nothing, in an array that broadcasts to `layout`."""
         visible = self.visible(masks)
         if self.is_causal:
-            queries, keys = named(self.axes[-2:])
+            queries, keys = named(self.layout[-2:])
             visible &= jnp.tri(queries.size, keys.size, dtype=bool)
-        return ~visible.any(-1, keepdims=True)
+        is_blind = ~visible.any(-1, keepdims=True)
+        sizes = zip(self.layout, is_blind.shape, strict=True)
+        return rearranged(is_blind, tuple(None if n == 1 else axis for axis, n in sizes), layout)
 
 
 def probabilities(term: Term) -> Iterator[Replacement]:
@@ -78,7 +85,7 @@ def probabilities(term: Term) -> Iterator[Replacement]:
         return
     for axis in reversed(named(term.axes)):
         found = spellings.softmax_of(term, axis)
-        if found is None or not found.x.spans(term.axes):
+        if found is None or not found.x.covers(term.axes):
             continue
         scores = _scores(found.x, term.axes) if axis == term.axes[-1] else None
         # XLA fuses a decoding step's masked softmax with its neighbours, which a kernel prevents.
@@ -88,8 +95,7 @@ def probabilities(term: Term) -> Iterator[Replacement]:
             compute = functools.partial(_weights, scores, term.dtype)
             yield Replacement(compute, scores.operands, [found.term.value])
         elif found.x.dtype == term.dtype:
-            compute = functools.partial(softmax, axis=term.axes.index(axis))
-            yield Replacement(compute, {"x": Operand(found.x, term.axes)}, [found.term.value])
+            yield _plain(softmax, found, axis, term.axes)
 
 
 def log_probabilities(term: Term) -> Iterator[Replacement]:
@@ -98,9 +104,8 @@ def log_probabilities(term: Term) -> Iterator[Replacement]:
     for axis in reversed(named(term.axes)):
         found = spellings.log_softmax_of(term, axis)
         # The op keeps its dtype, and a separate pass for a cast would cost more than it saves.
-        if found and found.x.spans(term.axes) and found.x.dtype == term.dtype:
-            compute = functools.partial(log_softmax, axis=term.axes.index(axis))
-            yield Replacement(compute, {"x": Operand(found.x, term.axes)}, [found.term.value])
+        if found and found.x.covers(term.axes) and found.x.dtype == term.dtype:
+            yield _plain(log_softmax, found, axis, term.axes)
 
 
 def attention(term: Term) -> Iterator[Replacement]:
@@ -121,11 +126,22 @@ def attention(term: Term) -> Iterator[Replacement]:
         sizes = math.prod(weights.value.shape), math.prod(values.value.shape)
         are_larger = all(isinstance(size, int) for size in sizes) and sizes[0] >= sizes[1]
         found = spellings.softmax_of(weights, keys) if is_direct and are_larger else None
-        scores = _scores(found.x, weights.axes) if found and found.x.spans(weights.axes) else None
+        scores = _scores(found.x, weights.axes) if found and found.x.covers(weights.axes) else None
         if found and scores and scores.has_uniform_rows and values.dtype in FLOATS:
             compute = functools.partial(_attended, term, scores, weights.dtype, values.axes, side)
             operands = scores.operands | {"values": Operand(values, values.axes)}
             yield Replacement(compute, operands, [found.term.value])
+
+
+def _plain(
+    op: Callable[..., jax.Array], found: spellings.Exponentials, axis: Axis, axes: Axes
+) -> Replacement:
+    layout = _layout(found.x, axes)
+
+    def compute(x: jax.Array) -> jax.Array:
+        return rearranged(op(x, axis=layout.index(axis)), layout, axes)
+
+    return Replacement(compute, {"x": Operand(found.x, layout)}, [found.term.value])
 
 
 def _weights(
@@ -133,7 +149,9 @@ def _weights(
 ) -> jax.Array:
     weights = scores.weights(dtype, x, bias, masks)
     if scores.has_uniform_rows:
-        return jnp.where(scores.blind_rows(masks), 1 / jnp.asarray(x.shape[-1]), weights)
+        return jnp.where(
+            scores.blind_rows(masks, scores.axes), 1 / jnp.asarray(x.shape[-1]), weights
+        )
     return weights
 
 
@@ -155,11 +173,7 @@ def _attended(
     place = value_axes.index(scores.axes[-1])
     mean = values.mean(place, dtype=jnp.float32).astype(attended.dtype)
     mean = rearranged(mean, value_axes[:place] + value_axes[place + 1 :], product.axes)
-    is_blind = scores.blind_rows(masks)
-    blind_axes = tuple(
-        None if n == 1 else a for a, n in zip(scores.axes, is_blind.shape, strict=True)
-    )
-    return jnp.where(rearranged(is_blind, blind_axes, product.axes), mean, attended)
+    return jnp.where(scores.blind_rows(masks, product.axes), mean, attended)
 
 
 def _scores(term: Term, axes: Axes) -> _Scores:
@@ -167,16 +181,27 @@ def _scores(term: Term, axes: Axes) -> _Scores:
     whole = _Scores(axes, spellings.Logits(term, 1.0, None))
     choice = forms.choice(term)
     logits, bias = _biased(choice.chosen if choice else term, axes)
-    if not logits.x.spans(axes) or logits.x.dtype not in FLOATS:
+    if not logits.x.covers(axes) or logits.x.dtype not in FLOATS:
         return whole
     if choice is None:
         return _Scores(axes, logits, bias)
     if not _hides(choice.fill, term.dtype, logits, bias):
         return whole
     masks = _conditions(choice.condition) if choice.when else [choice.condition]
-    others = [mask for mask in masks if not (choice.when and _is_causal(mask, axes))]
+    layout = _layout(logits.x, axes)
+    others = [mask for mask in masks if not (choice.when and _is_causal(mask, layout))]
     is_causal = len(others) < len(masks)
     return _Scores(axes, logits, bias, tuple(others), choice.when, is_causal, choice.fill)
+
+
+def _layout(x: Term, axes: Axes) -> Axes:
+    """Order all but the last of `axes` as `x` has them.
+
+    XLA folds a transpose into the product before or after it, but not into a kernel.
+    """
+    if x.spans(axes):
+        return axes
+    return (*(axis for axis in named(x.axes) if axis != axes[-1]), axes[-1])
 
 
 def _biased(term: Term, axes: Axes) -> tuple[spellings.Logits, Term | None]:
@@ -184,7 +209,7 @@ def _biased(term: Term, axes: Axes) -> tuple[spellings.Logits, Term | None]:
     if term.primitive == "add":
         left, right = term.operands
         for rest, bias in ((left, right), (right, left)):
-            if rest.spans(axes) and not bias.spans(axes) and axes[-1] in bias.axes:
+            if rest.covers(axes) and axes[-1] in bias.axes and not bias.covers(axes):
                 return spellings.logits_of(rest), bias
     return spellings.logits_of(term), None
 
