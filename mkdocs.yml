@@ -5,6 +5,7 @@ nav:
   - index.md
   - Using it:
       - adopting.md
+      - fuse.md
       - recipes.md
       - layers.md
       - meshes.md

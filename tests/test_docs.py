@@ -74,6 +74,11 @@ def test_every_back_end_prints_what_the_page_shows(page, implementation, monkeyp
     assert capsys.readouterr().out.splitlines() == shown(page) != []
 
 
+def test_fuse(capsys):
+    run("docs/fuse.md")
+    assert capsys.readouterr().out.splitlines() == shown("docs/fuse.md") != []
+
+
 def test_meshes(capsys):
     run("docs/meshes.md")
     assert capsys.readouterr().out.splitlines() == shown("docs/meshes.md") != []
