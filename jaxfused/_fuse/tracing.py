@@ -23,8 +23,9 @@ def call(
     # Flax is optional, and nobody has a module of it without having imported it.
     nnx = sys.modules.get("flax.nnx")
     kinds = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream) if nnx else ()
-    if inspect.ismethod(fn) and isinstance(fn.__self__, kinds):
-        fn, args = fn.__func__, (fn.__self__, *args)
+    method: object = fn
+    if inspect.ismethod(method) and isinstance(method.__self__, kinds):
+        fn, args = method.__func__, (method.__self__, *args)
     leaves, tree = jax.tree.flatten((fn, args, kwargs), lambda x: isinstance(x, kinds))
     modules = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
