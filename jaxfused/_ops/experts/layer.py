@@ -51,7 +51,7 @@ def mixture_of_experts(
     pre-activations, which are the results of the first products. Their `checkpoint_name` is
     `"jaxfused_pre_activations"`, so that a remat policy can save or offload them.
 
-    Experts that a mesh splits work where they are. Devices with the same tokens add up their
+    A mesh may split the experts over devices. Devices with the same tokens add up their
     experts' parts. Devices with different tokens gather either the tokens or the matrices,
     whichever is fewer bytes, and `explain` says which.
 
@@ -66,8 +66,8 @@ def mixture_of_experts(
             multiplied in this dtype and get gradients in their own.
         weights: `(..., k)` routing weights, as `top_k_routing` gives them.
         indices: `(..., k)` experts. An index out of range is padding, and adds nothing.
-        gate: `(experts, features, hidden)`, or None. Without a gate here or in `packed`, the
-            middle is `activation(x @ up[e])`.
+        gate: `(experts, features, hidden)`, or None. Without a gate here or in `packed`, an
+            expert computes `activation(x @ up[e]) @ down[e]`.
         up: `(experts, features, hidden)`, or `(experts, features, 2 * hidden)` if it is `packed`.
         down: `(experts, hidden, features)`.
         activation: An elementwise function.
@@ -83,13 +83,15 @@ def mixture_of_experts(
         up_bias: `(experts, hidden)`, or `(experts, 2 * hidden)` if it is `packed`.
         down_bias: `(experts, features)`, added to an expert's result before its routing weight.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the experts are split in
-            equal, contiguous parts. `indices` count all the experts. The tokens may be split over
-            the same axes or be the same on every device, and the result is laid out as `x` is.
-            With `check_vma=False` they count as split, which is right for both but slower.
+            equal, contiguous parts. `indices` then number the experts of all the devices. Without
+            it they number this device's own, and any higher one is padding. The tokens may be
+            split over the same axes or be the same on every device, and the result is laid out as
+            `x` is. With `check_vma=False` they count as split, which is right for both but slower.
         implementation: The back end. None picks the fastest that can run the call.
 
     Returns:
-        An array of the shape and dtype of `x`. It is float32 if bfloat16 meets float16.
+        An array of the shape and dtype of `x`. If one of `x` and a matrix is bfloat16 and the other
+        is float16, it is float32.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -103,6 +105,7 @@ def mixture_of_experts(
         >>> print(y.shape, f"{y[0, 0]:.3f}")
         (2, 8) 0.731
     """
+    _check_order(weights, indices, gate, up)
     x, indices = checks.floats("x", x), checks.indices("indices", indices)
     weights = checks.parameter("weights", weights, x)
     _check_routing(x, weights, indices)
@@ -116,23 +119,39 @@ def mixture_of_experts(
     dtype = checks.factor_dtype(x, *(parameters[name] for name in (*layout.stored, "down")))
     wide = accumulator(dtype)
     middle = _middle(layout, activation, gating, wide)
-    fused = traced(middle, len(layout.projections), layout.hidden(parameters["up"]), wide)
+    kernel_gating = traced(middle, len(layout.projections), layout.hidden(parameters["up"]), wide)
 
     arrays = {"x": x, "weights": weights, "indices": indices} | parameters
+    # `axis_name`'s mesh axes with their sizes. Without it, there are none, and nothing is split.
     sizes = dict(checks.row(-1, 1, axis_name).across)
     same_tokens = _axes_with_the_same_tokens(sizes, arrays)
     split = Split.of(sizes, tuple(a for a in sizes if a not in same_tokens), arrays, dtype)
     if differing := tuple(a for a in sizes if a not in compat.varying_axes(x)):
         arrays["x"] = lax.pcast(x, differing, to="varying")
 
-    if fused is None:
+    if kernel_gating is None:
         y = unfused_layer(arrays, layout, split, middle, dtype, implementation)
     else:
         k = indices.shape[-1]
         saved_slots = k if split.parts == 1 else rounds.slots_with_margin(k, split.copies)
-        op = Layer(x.ndim - 1, layout, dtype, split, saved_slots, checks.precision(), fused)
+        op = Layer(x.ndim - 1, layout, dtype, split, saved_slots, checks.precision(), kernel_gating)
         y = apply(op, implementation, **arrays)["y"]
     return lax.psum(y, same_tokens) if same_tokens else y
+
+
+def _check_order(weights: object, indices: object, gate: object, up: object) -> None:
+    """Catch arguments in each other's places, for which the usual advice would be wrong."""
+    of_weights = checks.array("weights", weights).dtype
+    of_indices = checks.array("indices", indices).dtype
+    if jnp.issubdtype(of_weights, jnp.integer) and jnp.issubdtype(of_indices, jnp.floating):
+        raise TypeError(
+            f"weights has dtype {of_weights}, and indices has dtype {of_indices}. Pass the routing "
+            "weights first and the experts' indices second, as top_k_routing returns them."
+        )
+    if up is None and gate is not None:
+        raise TypeError(
+            "up is None, but gate is given. Pass a lone or packed matrix as up, with gate=None."
+        )
 
 
 def _axes_with_the_same_tokens(sizes: dict[MeshAxis, int], arrays: Arrays) -> MeshAxes:
@@ -220,7 +239,16 @@ def _elementwise(
     """`function`, with a check that it keeps its arguments' shape, and its result in `dtype`."""
 
     def checked(*arguments: jax.Array) -> jax.Array:
-        result, shape = function(*arguments), arguments[0].shape
+        try:
+            result = function(*arguments)
+        except (TypeError, ValueError) as error:
+            given = "(gate, up)" if name == "gating" else "one array"
+            error.add_note(
+                f"This came from calling {name} with {given}. Pass a function of one array as "
+                "activation, or a function of (gate, up) as gating."
+            )
+            raise
+        shape = arguments[0].shape
         if (found := getattr(result, "shape", None)) != shape:
             raise ValueError(
                 f"{name} turns an array of shape {shape} into one of shape {found}. Pass an "

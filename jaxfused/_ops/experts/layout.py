@@ -75,8 +75,10 @@ class Layout:
         width = "2 * hidden" if self.packed else "hidden"
         form = f"{width}, {features}" if self.transpose_up else f"{features}, {width}"
         if up.ndim != 3 or up.shape[0] == 0 or up.shape[1 + self.transpose_up] != features:
-            fix = f"Give up the shape (experts, {form}), with at least one expert"
-            if up.ndim == 3 and up.shape[0] != 0 and features in up.shape[1:]:
+            fix = f"Give up the shape (experts, {form})"
+            if up.ndim == 3 and up.shape[0] == 0:
+                fix += ", with at least one expert"
+            elif up.ndim == 3 and features in up.shape[1:]:
                 fix += f", or pass transpose_up={not self.transpose_up}"
             raise ValueError(f"up has shape {up.shape}, and x has shape {x.shape}. {fix}.")
         stored_width = up.shape[2 - self.transpose_up]
@@ -97,7 +99,9 @@ class Layout:
                 )
 
     def _other_fix(self, name: str, given: tuple[Size, ...], wanted: tuple[Size, ...]) -> str:
-        """The option that would make a `down` of the `given` shape right, if there is one."""
+        """Another change that would make an array of the `given` shape right, if there is one."""
+        if given[1:] == wanted[1:] and jax.sharding.get_abstract_mesh().manual_axes:
+            return ". Inside shard_map, split its experts in in_specs as those of up are split"
         if name != "down" or len(given) != 3:
             return ""
         if given == (wanted[0], wanted[2], wanted[1]):
