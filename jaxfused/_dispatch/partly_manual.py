@@ -1,8 +1,9 @@
-"""XLA's callback inside a `shard_map` that leaves some axes Auto.
+"""Reads the shardings that XLA reports inside a `shard_map` that leaves some axes Auto.
 
-There XLA describes shardings within one group of devices, which differ only along the Auto axes. It
-numbers them in an order of those axes that it does not tell, while a collective has to name the
-real devices. So the call gets one more operand: a probe, whose known sharding shows the order.
+There, XLA tells its partitioning callback how the operands are split within one group of devices,
+which differ only along the Auto axes. It numbers those devices in some order of the axes, and does
+not say which. A collective has to name the real devices, so the order must be found. For that the
+call gets one more operand, the probe. Its sharding is known, so how XLA reports it shows which.
 """
 
 import itertools

@@ -23,21 +23,21 @@ class Blocks:
 
     @property
     def heights(self) -> tuple[int, ...]:
-        """Of a group's tiles. Its last one is as often as not half empty."""
+        """The heights that a tile may have. Half of the groups end in one that is half empty."""
         return (self.rows // 2, self.rows) if self.rows == _MOST_ROWS else (self.rows,)
 
 
 def for_product(
     call: Call, groups: int, rows: int, columns: int, depth: int, totals: int = 1
 ) -> Blocks:
-    """For `groups` products of about these sizes, of which a program adds up `totals` blocks."""
+    """Choose the blocks for `groups` products of about these sizes, with `totals` accumulators."""
     card, item = call.card, call.main.dtype.itemsize
     # Exact float32 has no tensor cores, and its unrolled multiply-adds would spill a large block.
     exact = item == 4 and call.options["precision"] == lax.Precision.HIGHEST
     height = clamp(next_power_of_two(rows + rows // 4), _LEAST, 64 if exact else _MOST_ROWS)
     streams = height <= _STREAMING_ROWS
-    # Smaller blocks wait for the L2 cache: 128 by 128 is a quarter slower than 128 by 256. Those
-    # take half of the registers, and three steps of them 144 KB.
+    # Smaller blocks wait for the L2 cache: 128 by 128 is a quarter slower than 128 by 256. The
+    # latter takes half of the registers, and 144 KB of shared memory for three stages.
     roomy = item == 2 and card.shared_bytes > 3 * (128 + 256) * _SWIZZLED_BYTES
     widest = (256 if roomy else 64 if exact else 128) // (2 if streams and roomy else totals)
     width = clamp(next_power_of_two(columns), _LEAST, widest)

@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxfused._kernels.types import Size
 
-_FEW = 512  # Groups that one launch can compare with one another sooner than several can search.
+# Up to this many groups, comparing all with all in one launch beats a search or a scan in several.
+_FEW = 512
 
 
 class Tiles(NamedTuple):
@@ -48,11 +49,12 @@ def edges_of(sizes: jax.Array, rows: Size) -> jax.Array:
 
 
 def most_tiles(rows: Size, groups: Size, height: int) -> Size:
-    """Each group can end in a tile that is not full, and no tile is empty."""
+    """A bound on the number of tiles. Each group can end in a partial tile, but none is empty."""
     return jax.core.min_dim(rows, (rows + groups * (height - 1)) // height)
 
 
 def tiles(edges: jax.Array, rows: Size, height: int) -> Tiles:
+    """Cut each group into tiles of at most `height` rows."""
     starts, ends = edges[:-1], edges[1:]
     counts = (ends - starts + (height - 1)) // height
     through = running_sum(counts)

@@ -248,7 +248,7 @@ def _of(columns: Columns, own: Lanes) -> Lanes:
 
 
 def _cut_into(strip: int, total: jax.Array) -> list[jax.Array]:
-    """Triton cannot slice, but it can split a last axis of 2, which moves no register."""
+    """Cut a total into strips. Triton cannot slice, but it splits a last axis of 2 for free."""
     parts, (height, width) = [total], total.shape
     while width > strip:
         width //= 2

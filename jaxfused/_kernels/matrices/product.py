@@ -4,6 +4,9 @@ A kernel describes its product: which arrays are the factors, and what becomes o
 latter is its epilogue, a function of one `Block` of the result. The back ends bring the loop that
 multiplies: `pointers.py` for Triton and `mosaic_gpu/products/` for Hopper. So an epilogue is
 written once, in elementwise jnp on float32 values.
+
+A product's *totals* are its float32 accumulators. It has two if one left factor meets two right
+factors, as an expert's gate and up do, and otherwise one. The *inner* axis is the contracted one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +43,7 @@ class Strip(Protocol):
         """`values`, with `otherwise` in the columns from `end` on."""
 
     def per_column(self, columns: Columns) -> jax.Array:
-        """The row that belongs to the block's matrix, of an array such as a bias."""
+        """One value for each column, such as a bias. A stack gives those of the block's matrix."""
 
     def load(self) -> list[jax.Array]:
         """This strip of each of the product's `loads`. Call it once for each strip, in order."""

@@ -28,7 +28,7 @@ class Lanes(NamedTuple):
 def lanes(first: Index, count: int, end: Index | None = None) -> Lanes:
     """`count` positions from `first`, of which those exist that are before `end`.
 
-    If that is a number, `first` must be a multiple of `count` and lie before it.
+    If `end` is a Python integer, `first` must be a multiple of `count` and lie before it.
     """
     at = first + lax.iota(jnp.int32, count)
     if end is None or (isinstance(end, int) and end % count == 0):
@@ -114,6 +114,7 @@ class Program(Arithmetic):
         self.machine.store(name, offsets, values, mask)
 
     def added(self, totals: Sequence[jax.Array], left: jax.Array, *rights: jax.Array) -> Totals:
+        """Each total plus `left @ right`, for its own right factor."""
         exact = self.call.options["precision"] == lax.Precision.HIGHEST
         pairs = zip(rights, totals, strict=True)
         return tuple(self.machine.dot(left, right, total, exact) for right, total in pairs)

@@ -20,6 +20,7 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _COPIES = ("broadcast_in_dim", "copy", "pvary", "reshard")
 _OPERATORS = "abs", "add", "eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "sub"
 _OF_LAX = "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh"
+# In a kernel, these come from the back end's `Arithmetic`.
 _OF_THE_HARDWARE = "erfc", "exp", "expm1", "log1p", "logistic"
 
 
@@ -107,7 +108,11 @@ class Gating:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(gating: Gating, *pre_activations: jax.Array) -> list[jax.Array]:
-    """The operations have lost the function's own rules for derivatives. Its slopes have them."""
+    """Evaluate the gating, with its recorded slopes as the middle's derivative.
+
+    Differentiating the operations would ignore a `custom_jvp` or `custom_vjp` in the user's
+    function. The slopes were traced with those rules.
+    """
     return gating._evaluate(pre_activations, _FUNCTIONS)
 
 

@@ -36,7 +36,8 @@ class Rows(NamedTuple):
         """Take `size` rows from `first` on. The pairs of all the other rows become padding."""
         rows = first + jnp.arange(size, dtype=jnp.int32)
         order = self.order.at[rows].get(mode="clip")
-        return Rows(order, self.places - first, jnp.clip(self.edges - first, 0, size), None, False)
+        edges = jnp.clip(self.edges - first, 0, size)
+        return Rows(order, self.places - first, edges, by_pair=False)
 
 
 def sorted_rows(apply: Apply, name: str, indices: jax.Array, experts: Size) -> Rows:

@@ -30,7 +30,7 @@ def _devices(axes: MeshAxes, mesh: Mesh) -> int:
 class OnAMesh(MatrixOp):
     """A pass of the layer, which a mesh may split along its tokens, its experts and `hidden`."""
 
-    storage: Layout
+    storage: Layout  # Of the matrices. `layout` is `MatrixOp`'s name for the arrays' axes.
     dtype: DType  # Of the products' factors.
     split: Split  # From `axis_name`, or from `on_device`.
     # The saved arrays have this many rows for each of a device's own tokens. Where the device has
@@ -74,8 +74,9 @@ class OnAMesh(MatrixOp):
         if "experts" in self.whole or arrays["down"].shape[-3] % _devices(experts, mesh):
             experts = ()
 
-        # Devices with the same tokens save different rows. Only Explicit axes let us say so: XLA
-        # has by now chosen the sharding of the saved arrays, and would gather them to match it.
+        # Devices with the same tokens save different rows, so the saved arrays are split along
+        # their slots. That takes Explicit axes. With Auto ones XLA has already chosen how those
+        # arrays are split, and would gather them to match its choice.
         copies = tuple(axis for axis in experts if axis not in tokens)
         if not mesh.explicit_axes or self.saved_slots % _devices(copies, mesh):
             copies = ()
@@ -102,6 +103,7 @@ class OnAMesh(MatrixOp):
         }
 
     def _for_a_device(self, specs: Specs, mesh: Mesh, operands: Arrays) -> "OnAMesh":
+        """This pass as one device runs it. With `saved_slots` of 0, the device saves nothing."""
         split, saved_slots = self.split, self.saved_slots
         if experts := self.splitting(specs, mesh, "experts"):
             sizes = {axis: mesh.shape[axis] for axis in experts}

@@ -23,8 +23,9 @@ from jaxfused._ops.experts.passes import Passes
 class _Pass(OnAMesh):
     precision: lax.Precision
     gating: Gating
-    # JAX cannot transpose a loop of a traced length, nor follow saved rows through a mesh. So the
-    # op that it differentiates has room for all pairs, and computes the pre-activations again.
+    # Whether JAX itself differentiates this pass, for a forward-mode or a higher derivative. It
+    # cannot transpose a loop of a traced length, nor follow saved rows through a mesh. So such a
+    # pass has room for all pairs, and computes the pre-activations again.
     is_differentiated: bool = dataclasses.field(default=False, kw_only=True)
 
     def for_derivatives(self) -> Op:
@@ -37,16 +38,19 @@ class _Pass(OnAMesh):
         return Passes(apply, self.name, self.precision, self.gating, self.storage, arrays)
 
     def _room(self, passes: Passes, tokens: Size) -> Size:
+        """Return how many rows the first round has. See `rounds.py`."""
         pairs = passes.arrays["indices"].size
         if self.is_differentiated:
             return pairs
         return rounds.room_for(pairs, self.split.parts, tokens * self.saved_slots)
 
     def _arrangement(self, tokens: Size) -> int:
-        """Number the order in which this device saves its pre-activations. 0 is that of the pairs.
+        """Return a fingerprint of the order in which this device saves its pre-activations.
 
-        The backward pass compares its own number with the forward pass's, because XLA may split
-        the two differently, and `vmap` may give them different tokens.
+        It is 0 for the order of the pairs, which is the same under every split. Any other is odd.
+
+        The backward pass compares its own with the forward pass's, because XLA may split the
+        two differently, and `vmap` may give them different tokens.
         """
         if self.split.parts == 1:
             return 0
@@ -108,6 +112,8 @@ class Layer(Forward, Differentiable):
 
 @dataclass(frozen=True)
 class Backward(_Pass):
+    """The backward pass, which returns the gradients of the `wanted` operands."""
+
     wanted: tuple[str, ...]
 
     name = "mixture_of_experts_backward"
@@ -118,7 +124,8 @@ class Backward(_Pass):
         saved, fit = self._saved(operands, tokens)
         arrays = {name: array for name, array in operands.items() if name not in SAVED}
         if self.split.token_axes and not self.is_differentiated:
-            # XLA would merge the two passes' all-gathers, and keep every layer's until it is back.
+            # Without this, XLA merges the two passes' all-gathers. Every layer would then keep what
+            # it has gathered until its backward pass.
             arrays = lax.optimization_barrier(arrays)
         passes = self._passes(apply, arrays)
 
@@ -129,7 +136,10 @@ class Backward(_Pass):
         return self.split.sent_back(gradients)
 
     def _saved(self, operands: Arrays, tokens: Size) -> tuple[Arrays, jax.Array | None]:
-        """Return the saved rows and, if that is in doubt, whether they fit this device's rows."""
+        """Return the saved rows, and whether they are in this pass's order.
+
+        The latter is None where it is known while tracing that they are.
+        """
         if self.is_differentiated or self.saved_slots == 0:
             return {}, None
         rows = tokens * self.saved_slots
@@ -148,7 +158,8 @@ def _backward_on_all_pairs(
     if not saved:
         saved = passes.pre_activations(rows)
     elif fit is not None:
-        # Unlike `cond`, a loop of no turns copies nothing. Using `turn` keeps the work inside it.
+        # This loop takes one turn if the saved rows do not fit, and otherwise none. A `cond` would
+        # copy them either way. Adding `turn`, which is 0, keeps XLA from hoisting the work out.
         def again(turn: jax.Array, _: Arrays) -> Arrays:
             return passes.pre_activations(rows._replace(edges=rows.edges + turn))
 

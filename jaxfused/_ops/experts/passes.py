@@ -24,7 +24,7 @@ from jaxfused._ops.experts.steps import (
 )
 from jaxfused._ops.rows import take_rows
 
-# With this many experts for each pair, few pairs share one, and sorting them gains nothing.
+# With this many times more experts than pairs, few pairs share an expert, so sorting gains nothing.
 _EXPERTS_FOR_A_PAIR = 8
 
 
@@ -89,13 +89,14 @@ class Passes:
         grouped = {"edges": rows.edges}
         gathered = {"edges": rows.edges, "order": rows.order}
 
-        # 1. Go back through down and the gating. The routing weights can move from `dy` to the
-        # narrower middle, unless that would underflow, as it does in float16 under loss scaling.
+        # 1. Go back through down and the gating. The gradient of down needs the routing weights on
+        # one of its factors, and the middle is the cheaper one. In float16 under loss scaling that
+        # would underflow, so there they go on `dy`.
         weighs = bool(jnp.finfo(dy.dtype).minexp <= jnp.finfo(jnp.float32).minexp)
         step = HiddenGradient(
             self.name, self.precision, self.gating, layout, self.slots, weighs, rows.by_pair
         )
-        middle = self.apply(step, dy=dy, down=arrays["down"], **saved, weights=weights, **gathered)
+        found = self.apply(step, dy=dy, down=arrays["down"], **saved, weights=weights, **gathered)
 
         # 2. Each gradient that is wanted follows from that.
         def outer(dtype: DType, transposed: bool, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -104,40 +105,40 @@ class Passes:
 
         def of_down(dtype: DType) -> jax.Array:
             if weighs:
-                return outer(dtype, not layout.transpose_down, dy, middle["hidden"])
+                return outer(dtype, not layout.transpose_down, dy, found["hidden"])
             of_tokens = widen(take_rows(dy, rows.order // jax.core.max_dim(self.slots, 1)))
             drows = (of_tokens * take_rows(weights[:, None], rows.order)).astype(dy.dtype)
             step = GroupedOuter(self.name, self.precision, dtype, not layout.transpose_down)
-            return self.apply(step, left=drows, right=middle["hidden"], **grouped)["out"]
+            return self.apply(step, left=drows, right=found["hidden"], **grouped)["out"]
 
         def gradient(name: str, dtype: DType) -> jax.Array:
             match name:
                 case "weights":
-                    return self._dweights(rows, middle["dweights"]).astype(dtype)
+                    return self._dweights(rows, found["dweights"]).astype(dtype)
                 case "down":
                     return of_down(dtype)
                 case "gate" | "up":
-                    return outer(dtype, layout.transpose_up, arrays["x"], middle[f"dpre_{name}"])
+                    return outer(dtype, layout.transpose_up, arrays["x"], found[f"dpre_{name}"])
                 case "down_bias":
                     step = GroupedSum(self.name, dtype, self.slots)
                     return self.apply(step, rows=dy, weights=weights, **gathered)["out"]
                 case _:
-                    dpre = middle[f"dpre_{name.removesuffix('_bias')}"]
+                    dpre = found[f"dpre_{name.removesuffix('_bias')}"]
                     return self.apply(GroupedSum(self.name, dtype), rows=dpre, **grouped)["out"]
 
         gradients = {}
         for name, dtype in wanted.items():
             earlier = onto.get(f"d{name}")
             if name == "x":
-                gradients["dx"] = self._dx(rows, middle, earlier)
+                gradients["dx"] = self._dx(rows, found, earlier)
             else:
                 own = gradient(name, dtype)
                 gradients[f"d{name}"] = own if earlier is None else earlier + own
         return gradients
 
     def _hidden(self, rows: Rows, saves: bool) -> tuple[jax.Array, Arrays]:
-        # Saved padding is a last group without a matrix, so that JAX's checks for NaN find no
-        # unwritten memory there.
+        # The kernels write only rows that are in a group. So the padding becomes one more group,
+        # without a matrix, or JAX's checks for NaN would find unwritten memory in what is saved.
         edges = jnp.append(rows.edges, jnp.int32(rows.order.size)) if saves else rows.edges
         names = ("x", "gate", "up", "gate_bias", "up_bias")
         step = Hidden(
@@ -156,17 +157,18 @@ class Passes:
         operands = _given(onto=onto, rows=values, **rows.by_token, weights=weights)
         return self.apply(Collect(self.name), **operands)["y"]
 
-    def _dx(self, rows: Rows, middle: Arrays, onto: jax.Array | None) -> jax.Array:
+    def _dx(self, rows: Rows, dpre: Arrays, onto: jax.Array | None) -> jax.Array:
+        """Take the pre-activations' gradients back through gate and up, and sum each token's."""
         first, *others = self.layout.stored
-        factors = {"lhs": middle[f"dpre_{first}"], "rhs": self.arrays[first]}
+        factors = {"lhs": dpre[f"dpre_{first}"], "rhs": self.arrays[first]}
         for other in others:
-            factors |= {"other_lhs": middle[f"dpre_{other}"], "other_rhs": self.arrays[other]}
+            factors |= {"other_lhs": dpre[f"dpre_{other}"], "other_rhs": self.arrays[other]}
         dtype = factors["lhs"].dtype
         step = GroupedProduct(self.name, self.precision, dtype, not self.layout.transpose_up)
         return self._collect(self.apply(step, **factors, edges=rows.edges)["out"], rows, None, onto)
 
     def _dweights(self, rows: Rows, dots: jax.Array) -> jax.Array:
-        """Put the `dots` of `HiddenGradient` in place, and add what `down_bias` contributes."""
+        """Give each slot its entry of `HiddenGradient`'s `dweights`, plus `down_bias`'s share."""
         arrays, places = self.arrays, rows.places
         dweights = dots.reshape(places.shape) if rows.by_pair else take_rows(dots, places)
         if "down_bias" in arrays:

@@ -34,7 +34,10 @@ def room_for(pairs: Size, parts: int, saved_rows: Size) -> Size:
 
 
 def slots_with_margin(k: Size, copies: int) -> Size:
-    """The first round's rows for each token that a device starts with, as do `copies` in all."""
+    """How many rows a device saves for each of its tokens: its fair share and the margin.
+
+    The `copies` devices that start with the same tokens share their `k` pairs.
+    """
     return math.ceil(k * (1 + MARGIN) / copies) if isinstance(k, int) else 0
 
 
@@ -77,7 +80,7 @@ def _further(
     rows: Rows, done: Index, room: Size, one_round: Callable[[Rows, Total], Total], total: Total
 ) -> Total:
     """Add the rows from `done` on to `total`."""
-    # The totals stay alive through these rounds, which at half the size still need no more memory.
+    # The totals take memory throughout these rounds. Half as many rows make up for that.
     size = (room + 1) // 2
 
     def body(state: tuple[jax.Array, Total]) -> tuple[jax.Array, Total]:

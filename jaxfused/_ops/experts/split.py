@@ -26,8 +26,8 @@ class Split:
     """The mesh axes that split the experts. By default there are none."""
 
     sizes: tuple[tuple[MeshAxis, int], ...] = ()  # Of each of those axes, the slowest first.
-    token_axes: MeshAxes = ()  # Those of them that split the tokens too.
-    # What a device would send to each peer in a forward pass, if the one or the other moved.
+    token_axes: MeshAxes = ()  # Those of these mesh axes that split the tokens too.
+    # What a device sends to each peer in a forward pass if the tokens move, and if the matrices do.
     token_bytes: Size = 0
     matrix_bytes: Size = 0
 
@@ -44,13 +44,14 @@ class Split:
         # The result travels back, and is as large as `x`.
         token_bytes = sum(map(size_of, ("x", "weights", "indices", "x")))
         matrix_bytes = sum(size_of(name) for name in arrays if name not in _PER_TOKEN)
-        busy = tuple((axis, size) for axis, size in sizes.items() if size > 1)
-        if shared := tuple(axis for axis, _ in busy if axis in token_axes):
-            return Split(busy, shared, token_bytes, matrix_bytes)
-        return Split(busy)
+        splitting = tuple((axis, size) for axis, size in sizes.items() if size > 1)
+        if shared := tuple(axis for axis, _ in splitting if axis in token_axes):
+            return Split(splitting, shared, token_bytes, matrix_bytes)
+        return Split(splitting)
 
     @property
     def moves_matrices(self) -> bool:
+        """Whether the matrices are gathered instead of the tokens. Symbolic sizes move tokens."""
         excess = self.token_bytes - self.matrix_bytes
         return isinstance(excess, int) and excess > 0
 

@@ -8,9 +8,9 @@ products work on rows, which are the pairs sorted by expert. These operands say 
 - Group `g` has the rows from `edges[g]` to `edges[g + 1]`.
 - `matrices[g]` is the matrix of group `g`. Without that operand, it is matrix `g`.
 
-A step that works `by_pair` has the pre-activations and `dweights` in the order of the pairs, in
-which they mean the same however a mesh has split the tokens. Otherwise it has them in the order of
-the rows, and `order` may then list only some of the pairs.
+With `by_pair`, a step stores and reads the pre-activations and `dweights` in the order of the
+pairs, which does not depend on how a mesh splits the tokens. Without it, they are in the order of
+the rows, and `order` may list only some of the pairs.
 
 The kernels leave the rows outside all groups unwritten, so no later step may read those.
 """
@@ -97,7 +97,7 @@ class HiddenGradient(Step):
     """From `dy` back through `down` and the gating, to the pre-activations and routing weights.
 
     `dpre_gate` and `dpre_up` are packed as their matrices are. The result `hidden` is the middle
-    once more, for the gradient of `down`. If the step `weighs`, that is times the routing weight.
+    once more, for the gradient of `down`. With `weighs`, it is multiplied by the routing weight.
     """
 
     precision: lax.Precision

@@ -23,6 +23,7 @@ def unfused_layer(
     dtype: DType,
     implementation: str | None,
 ) -> jax.Array:
+    """Run the layer as `dispatch`, `ragged_dot`, `middle` in jnp, `ragged_dot` and `combine`."""
     if split.moves("x") and arrays["x"].ndim == 1:  # One token has no axis to gather along.
         tokens = {name: arrays[name][None] for name in ("x", "weights", "indices")}
         return unfused_layer(arrays | tokens, layout, split, middle, dtype, implementation)[0]

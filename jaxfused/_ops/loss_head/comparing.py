@@ -118,7 +118,7 @@ def compare(
     models: dict[str, LogProbabilities],
     wanted: tuple[Gradient, ...],
 ) -> tuple[jax.Array, Arrays]:
-    """Each token's loss, and by model the `wanted` gradients of the logits over `slope_factor`."""
+    """Each token's loss, and the `wanted` models' logit gradients, divided by `slope_factor`."""
     operands = {}
     for model, (gaps, offsets, _) in models.items():
         operands[f"{model}gaps"] = gaps.reshape(*offsets.shape, GROUP)
@@ -133,7 +133,7 @@ def compare(
         step = _Pass(Row(), f"{name}_backward" if wanted else name, divergence, sums_terms, wanted)
         return apply(step, **operands, **(per_token if wanted else {}))
 
-    # The gradient of a model that has a divergence depends on it, and so takes a second pass.
+    # The gradient of `KL(p, q)` in the logits of `p` needs the KL itself, and so a second pass.
     takes_two = any(of.model in divergence.weights for of in wanted)
     results = run(True, () if takes_two else wanted)
     first, second = (found.logsumexp for found in models.values())

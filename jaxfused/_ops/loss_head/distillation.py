@@ -44,25 +44,26 @@ def linear_distillation_loss(
 ) -> jax.Array:
     """`distillation_loss` of two models' logits `x @ kernel + bias`, without ever holding them all.
 
-    The logits are worked out in chunks of half as many tokens as in `linear_cross_entropy`. The
-    loss alone takes two matrix products. With the student's gradients, a sum or a mean takes four,
-    as plain JAX does. If there is more than one chunk, `reduction="none"` and `jax.grad` of a
-    `jax.vmap` take six. The teacher's arrays get their true gradient if it is asked for, and
-    otherwise cost no backward work.
+    The logits are worked out a chunk of tokens at a time, in half the chunk size of
+    `linear_cross_entropy`. The loss alone takes two matrix products. With the student's gradients,
+    a sum or a mean takes four, as plain JAX does. If there is more than one chunk,
+    `reduction="none"` and `jax.grad` of a `jax.vmap` take six. There is no `stop_gradient` on the
+    teacher: its arrays get a gradient if you differentiate them, and otherwise cost nothing more.
 
     The temporary memory is a float32 gradient of `kernel` and of `x`, and for one chunk both
     models' log-probabilities and the logits' gradient. A kernel is copied if it has a bias, or if
     its classes on a device are not a multiple of 64.
 
-    Logits and their normalisers are float32. From 16-bit tokens, each logit's distance below the
-    highest of its neighbours is then rounded to float16, which changes it by at most 2^-11 of
-    itself and limits it to 45,000 times the temperature. Equal models give exactly 0.
+    Logits and their normalisers are computed in float32. For 16-bit tokens, each logit is then
+    stored in float16, as its distance below the highest logit in its block of classes. That
+    distance is off by at most 2^-11 of itself, and is capped at 45,000 times the temperature.
+    Equal models give exactly 0.
 
     Args:
         x: The student's tokens, of shape `(..., features)`.
         kernel: `(features, classes)`, as in Flax's `Dense`. A float32 kernel beside a bfloat16 `x`
             is multiplied in bfloat16, and gets a float32 gradient.
-        teacher_x: The teacher's states for the same tokens. It may have other features.
+        teacher_x: The teacher's states for the same tokens. Their width may differ from `x`'s.
         teacher_kernel: `(teacher's features, classes)`.
         bias: `(classes,)`. An entry of `-inf` hides its class, which then has no probability and
             no gradient, under `softcap` too. To pad a vocabulary, hide the class in both models.

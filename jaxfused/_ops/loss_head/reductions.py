@@ -125,8 +125,8 @@ def is_moderate(x: jax.Array) -> jax.Array:
 def counting(counts: jax.Array | None, weights: jax.Array, is_sound: jax.Array) -> jax.Array:
     """Which tokens of a weighted chunk count.
 
-    A token of weight 0 does, because its loss is that weight's gradient. It is left out only if it
-    is not sound, and could put a NaN into the sums over tokens.
+    A token of weight 0 counts, because its loss is that weight's gradient. It is left out only
+    where `is_sound` is false, which means that it could put a NaN into the sums over tokens.
     """
     return counted(counts, (weights != 0) | is_sound, False)
 

@@ -18,7 +18,7 @@ from jaxfused._ops.losses.divergence import MODELS, Divergence, check_classes, r
 from jaxfused._ops.losses.kernels import distillation as kernels
 from jaxfused._ops.rows import saved_sum
 
-# For each model: its highest logit, the sum of its masses, and its divergence if it has one.
+# For each model: its highest logit, its softmax's denominator, and its divergence if it has one.
 _STATISTICS = tuple(model + kind for model in MODELS for kind in ("peak", "total", "bits"))
 
 
@@ -43,13 +43,14 @@ def distillation_loss(
     | Between | `beta * KL(t, m) + (1 - beta) * KL(s, m)`, where `m = beta * t + (1 - beta) * s` |
 
     The loss is never negative, and equal logits give exactly 0, with a gradient of 0. A class that
-    is `-inf` in both models adds nothing. `KL(p, q)` is infinite if `q` alone rules out a class.
+    is `-inf` in both models adds nothing. `KL(p, q)`, which is `sum(p * log(p / q))`, is
+    infinite if `q` alone rules out a class.
 
     Args:
         logits: The student's scores, with the classes along the last axis.
         teacher_logits: The teacher's scores for the same classes. The other axes of the two
-            broadcast. They get their true gradient if it is asked for, and otherwise cost no
-            backward work.
+            broadcast. There is no `stop_gradient` on them: they get a gradient if you
+            differentiate them, and otherwise cost no backward work.
         beta: A number from 0 to 1.
         temperature: A positive number. The loss is not multiplied by its square.
         axis_name: Inside `shard_map`, the mesh axis or axes over which the classes are split.

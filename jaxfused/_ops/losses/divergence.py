@@ -66,8 +66,8 @@ class Divergence:
         terms = {model: probabilities[model] * ratio for model, ratio in ratios.items()}
         if len(terms) == 2:
             return terms
-        # The added terms sum to 0. With them no class's term is negative, and an error in either
-        # log-probability counts only in proportion to how far the models are apart.
+        # Each term of `KL(p, q)` gets `q - p` added, which sums to 0. Then no term is negative,
+        # and an error in a log-probability counts only as far as the models differ.
         [(model, term)] = terms.items()
         return {model: term + (probabilities[other(model)] - probabilities[model]) * _LOG2_E}
 
@@ -80,7 +80,7 @@ class Divergence:
     def slopes(
         self, math: Logarithms, logs: Arrays, bits: Mapping[str, jax.Array], model: str
     ) -> jax.Array:
-        """The gradient in a model's logits, over `slope_factor`.
+        """The loss's gradient with respect to a model's logits, divided by `slope_factor`.
 
         Only a model that has a divergence needs its entry of `bits`.
         """
@@ -127,7 +127,7 @@ def other(model: str) -> str:
 
 
 def reconciled(total: jax.Array, other_total: jax.Array) -> jax.Array:
-    """A sum of masses, or the other model's if only the order of adding can have parted them.
+    """Return `total`, or the other model's if the two differ by no more than rounding errors.
 
     Equal rows then have equal normalisers, however a compiler lays each of them out.
     """

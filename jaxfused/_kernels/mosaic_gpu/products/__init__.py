@@ -19,6 +19,17 @@ only once.
 | `rows.py` | Moves a block's rows between registers and global memory |
 | `columns.py` | Separates interleaved columns, and merges them |
 
+These files share some words, besides those that `matrices/product.py` explains:
+
+| Word | Meaning |
+|---|---|
+| block | The part of the result that a program works on at a time, of 128 or 256 rows |
+| slab | 64 rows of a block, which one instruction multiplies |
+| fragment | 16 columns of a slab, in a warpgroup's registers |
+| strip | The fragments of all the totals at the same columns, as an epilogue sees them |
+| box | Rows of 64 elements in shared memory, which one copy fills or empties |
+| stage | The boxes of both factors for one step |
+
 Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
 products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy
 engine only on every eighth row, where groups do not start.

@@ -43,12 +43,12 @@ _STORE_PER_ROW = """
 
 
 def _column_of(register: int) -> int:
-    """Counted from the thread's first column."""
+    """The column that a fragment's register holds, counted from the thread's first column."""
     return 8 * (register // 4) + register % 2
 
 
 def _row_of(register: int) -> int:
-    """Which of the thread's two rows."""
+    """Which of the thread's two rows a fragment's register holds."""
     return register // 2 % 2
 
 
@@ -187,7 +187,7 @@ class _Strip:
         self._own_first = self._block_first + 2 * (block.slab.lane & 3)
 
     def _offsets(self) -> jax.Array:
-        """Comparing with constants spares each entry the addition of the block's first column."""
+        """Each entry's column less the thread's first. These are constants, and cost no work."""
         return assembly.fragment_of(
             [jnp.int32(self._offset + _column_of(register)) for register in _REGISTERS]
         )

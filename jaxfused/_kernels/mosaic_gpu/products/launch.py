@@ -33,10 +33,12 @@ from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS
 from jaxfused._kernels.mosaic_gpu.products.schedule import Schedule, Work
 from jaxfused._kernels.tiles.tiling import ceil_div
 
-_REGISTERS = 504  # Of three threads, one from each warpgroup.
+# A multiprocessor's registers allow this many for three threads, one from each warpgroup.
+_REGISTERS = 504
 
 
 def multiply(call: Call, product: Product, operands: Arrays) -> Multiplied:
+    """Plan a product, list its blocks and launch it. This is the entry to this folder."""
     plan, operands = plans.for_product(call, product), dict(operands)
     if isinstance(product, OuterProduct):
         groups, height, width = product.out.shape

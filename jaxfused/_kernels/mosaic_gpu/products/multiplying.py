@@ -117,7 +117,7 @@ class Multiplier:
         return [found[slab * fragments : (slab + 1) * fragments] for slab in range(slabs)]
 
     def _step(self, slabs: int) -> str:
-        """Where a group ends inside a step, the instructions that would add zeros are left out."""
+        """One step's PTX. If a group ends inside it, it skips the instructions that add zeros."""
         if not (self._ends_anywhere and slabs):
             return self._instructions(slabs, BOX)
         # A branch inside one batch of instructions would make the assembler run them one by one.

@@ -57,7 +57,7 @@ class Plan:
 
     @property
     def slabs(self) -> int:
-        """How many times 64 rows a warpgroup multiplies."""
+        """How many slabs of 64 rows a warpgroup multiplies in each block."""
         return self.rows // BOX // (1 if self.ping_pong else 2)
 
     @property
@@ -70,8 +70,9 @@ class Plan:
         return (H100.shared_bytes - _RESERVED_BYTES - staging) // self.stage_bytes
 
 
-# The time of a step for each column of a block, as measured. A narrow block loads more for each
-# product, but only such a block fits one warpgroup's registers, as ping-pong needs.
+# The measured time of a step for each column of a block, relative to the widest block's. A narrow
+# block loads more for the same arithmetic. But only a narrow one fits one warpgroup's registers,
+# which ping-pong needs.
 _STEP_COSTS = {Plan(128, 256): 1.0, Plan(128, 192, True): 1.03, Plan(128, 128, True): 1.13}
 # Without ping-pong the tensor cores wait for the epilogue, for about so many steps.
 _SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
@@ -83,9 +84,10 @@ def for_product(call: Call, product: Product) -> Plan:
     shape = shape_of(call, product)
 
     def cost(plan: Plan) -> float:
+        # On average, each group's last block is half empty, and so is the card's last turn.
         down = shape.rows / plan.rows + shape.groups / 2
         blocks = down * ceil_div(shape.columns * product.totals, plan.columns)
-        turns = max(blocks / call.card.multiprocessors + 0.5, 1)  # The last leaves half idle.
+        turns = max(blocks / call.card.multiprocessors + 0.5, 1)
         steps = _STEP_COSTS[plan] * ceil_div(shape.inner, BOX)
         epilogue = _LONG_EPILOGUE if product.has_long_epilogue else _SHORT_EPILOGUE
         return turns * plan.columns * (steps + (0 if plan.ping_pong else epilogue))
@@ -111,6 +113,7 @@ def _for_outer(product: OuterProduct) -> Plan:
 
 
 def declines(call: Call, product: Product) -> str | None:
+    """Why these kernels cannot run the product, or None if they can."""
     if call.main.dtype not in (jnp.bfloat16, jnp.float16):
         return f"its products take bfloat16 and float16, and these factors are {call.main.dtype}"
     for name, width in _widths(call, product).items():
@@ -132,6 +135,7 @@ def _widths(call: Call, product: Product) -> dict[str, int]:
 
 
 def discourages(call: Call, product: Product) -> str | None:
+    """Why Triton is the better default for a product that these kernels can run, if it is."""
     shape = shape_of(call, product)
     if shape.rows < BOX * shape.groups:
         return "with so few rows for each matrix, Triton's low blocks read the matrices as fast"

@@ -35,13 +35,13 @@ _OPEN_CLUSTER = """
 
 
 def address(ref: jax.Ref) -> jax.Array:
-    """Of an array in shared memory."""
+    """The address of an array in shared memory."""
     memory = Memory(ref, is_shared=True)
     return assembly.compute("mov.u32 $out, $at;", [assembly.scalar("int32")], at=memory)[0]
 
 
 def steps_of(length: jax.Array) -> jax.Array:
-    """An empty inner axis takes one step of zeros, which spares the loop a special case."""
+    """The steps for an inner axis. An empty one takes a step of zeros, to spare a special case."""
     return jnp.maximum((length + (BOX - 1)) >> 6, 1)
 
 
@@ -69,7 +69,7 @@ class Thread:
 
 class Ring:
     def __init__(self, plan: Plan, stages: jax.Ref, barriers: jax.Ref, arrivals: int) -> None:
-        """Returns once the cluster's barriers are ready. `arrivals` fill a stage."""
+        """Set up the cluster's barriers. A stage is full after this many `arrivals`."""
         self.plan, self.stages, self.address = plan, stages, address(stages)
         self._barriers = address(barriers)
         readers = CLUSTER * (_WARPS if plan.ping_pong else 2 * _WARPS)

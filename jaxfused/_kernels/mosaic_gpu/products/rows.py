@@ -111,7 +111,7 @@ def _widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
 
 
 class Mover:
-    """A warp's way to global memory. It uses its boxes in turn, for one block."""
+    """Moves one warp's rows of one block to and from global memory, using its boxes in turn."""
 
     def __init__(self, staging: jax.Ref, thread: Thread, warpgroup: jax.Array) -> None:
         self._staging, self._lane = staging, thread.lane

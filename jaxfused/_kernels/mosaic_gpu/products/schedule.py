@@ -25,7 +25,7 @@ _BAND = 16
 class Work(NamedTuple):
     """One block of a program."""
 
-    first: jax.Array  # Its rows of the result. A block that only keeps its peer company has none.
+    first: jax.Array  # Its rows of the result. A spare block, which fills up a cluster, has none.
     end: jax.Array
     column_block: jax.Array
     matrix: jax.Array  # -1 if it has none.
@@ -40,7 +40,10 @@ class Schedule(NamedTuple):
 
 
 class _Places(NamedTuple):
-    """Where each item's blocks lie in their group's grid, of which `paired` is one axis."""
+    """Where each item's blocks lie in their group's grid of blocks.
+
+    A cluster's blocks are neighbours along the axis `paired`, and `other` is the second axis.
+    """
 
     group: jax.Array
     paired: jax.Array
@@ -76,7 +79,7 @@ def _places(paired: jax.Array, other: int, most_blocks: int) -> tuple[jax.Array,
 
 
 def _table(*fields: Index) -> jax.Array:
-    """Eight fields make an entry one sector of the cache."""
+    """Stack the fields of `Work`, padded to eight so that an entry fills one cache sector."""
     padded = jnp.broadcast_arrays(*fields, 0)
     return jnp.stack([field.astype(jnp.int32) for field in padded], axis=-1)
 

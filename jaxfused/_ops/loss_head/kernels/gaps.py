@@ -19,7 +19,7 @@ _LOWEST_GAP = float(jnp.finfo(jnp.float16).min)
 
 
 def within_float16(gaps: jax.Array) -> jax.Array:
-    """Gaps that round to `-inf` only if they are, since that would rule their class out."""
+    """Clip finite gaps to float16's range. Rounding one to `-inf` would rule its class out."""
     return jnp.where(gaps == -jnp.inf, gaps, jnp.maximum(gaps, _LOWEST_GAP))
 
 
