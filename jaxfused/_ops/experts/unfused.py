@@ -51,6 +51,18 @@ def unfused_layer(
 
     rows = dispatch(x, plan, implementation=moving)
     stored = {n: multiply(rows, n, layout.transpose_up, accumulator(dtype)) for n in layout.stored}
-    hidden = middle(*layout.unpacked(stored))
+    count = plan.group_sizes.sum(dtype=jnp.int32)
+    hidden = middle(*(_with_safe_padding(own, count) for own in layout.unpacked(stored)))
     results = multiply(hidden, "down", layout.transpose_down, dtype)
     return split.sent_back({"y": combine(results, weights, plan, implementation=moving)})["y"]
+
+
+def _with_safe_padding(rows: jax.Array, count: jax.Array) -> jax.Array:
+    """Replace the zeros from row `count` on by the first row, or by ones if all are padding.
+
+    A gating may be singular at 0. The padding's cotangent of 0 would then put a NaN into the
+    gradient of an array that the gating holds.
+    """
+    filling = jnp.where(count > 0, jax.lax.stop_gradient(rows[:1]), 1)
+    is_real = jnp.arange(rows.shape[0], dtype=jnp.int32)[:, None] < count
+    return jnp.where(is_real, rows, filling)
