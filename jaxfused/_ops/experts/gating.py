@@ -136,10 +136,14 @@ def traced(
         middle, pull_back = jax.vjp(function, *pre_activations)
         return middle, *pull_back(jnp.ones_like(middle))
 
-    jaxpr = jax.make_jaxpr(with_slopes)(*[jax.ShapeDtypeStruct((2, hidden), dtype)] * arguments)
+    types = [jax.ShapeDtypeStruct((2, hidden), dtype)] * arguments
+    inputs = [_Earlier(number) for number in range(arguments)]
     recorder = _Recorder(arguments)
     try:
-        results = recorder.record(jaxpr, [_Earlier(number) for number in range(arguments)])
+        # The function alone goes first, because one that no kernel can run may have no derivative
+        # on these types. It may hold an array that a mesh splits, or a `while_loop`.
+        _Recorder(arguments).record(jax.make_jaxpr(function)(*types), inputs)
+        results = recorder.record(jax.make_jaxpr(with_slopes)(*types), inputs)
     except _Unsupported:
         return None
     return Gating(tuple(recorder.operations), tuple(results))
