@@ -48,9 +48,10 @@ def accumulator(factors: DType) -> DType:
 def product(
     a: jax.Array, b: jax.Array, precision: lax.Precision, dtype: DType | None = None
 ) -> jax.Array:
-    """`a @ b`, in the `accumulator` unless it is given a `dtype`."""
+    """The product of two matrices, in the `accumulator` unless it is given a `dtype`."""
     dtype = accumulator(a.dtype) if dtype is None else dtype
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+    # qwix would quantise `jnp.matmul` and `lax.dot_general` here, but only in an eager call.
+    return lax.dot(a, b, precision=precision, preferred_element_type=dtype)
 
 
 def take_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
