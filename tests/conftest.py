@@ -11,13 +11,13 @@ import pytest
 
 # These are read when JAX starts its devices, which importing tests.support does.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-# Tuning a product takes seconds, and the tests run each of theirs only once.
+# XLA takes seconds to tune a product, and the tests run each product only once.
 _UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 os.environ["XLA_FLAGS"] = f"{_UNTUNED} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 
 from tests import selection, support  # noqa: E402
-from tests.ops import calls  # noqa: E402, F401  Its records name the oracles.
+from tests.ops import calls  # noqa: E402, F401  Importing it registers the oracles.
 from tests.support import IMPLEMENTATIONS, KERNELS, ON_GPU, WIDE_ROW_KERNELS  # noqa: E402
 
 support.stand_in_for_jax_triton()
@@ -62,7 +62,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def exact_products():
-    """By default a GPU cuts float32 factors to TF32."""
+    """Multiply in exact float32. By default a GPU rounds float32 factors to TF32."""
     with jax.default_matmul_precision("highest"):
         yield
 

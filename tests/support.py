@@ -108,15 +108,18 @@ def stand_in_for_jax_triton():
         sys.modules["jaxfused._kernels.triton.backend"] = backend
 
 
-def readable(lowered):
-    """A lowered program's text, with the name of each kernel that jax-triton has compressed."""
+def readable(lowered, pattern=rb"jaxfused_[a-z_]+"):
+    """A lowered program's text, in which the kernels that jax-triton has compressed can be read.
 
-    def name(match):
+    Each such kernel is replaced by its first match of `pattern`, which by default is its name.
+    """
+
+    def excerpt(match):
         escaped = re.sub(r"\\([0-9A-F]{2})", r"\\x\1", match[1].replace("\\\\", "\\5C"))
         unpacked = zlib.decompress(escaped.encode().decode("unicode_escape").encode("latin-1"))
-        return re.search(rb"jaxfused_[a-z_]+", unpacked)[0].decode()
+        return re.search(pattern, unpacked)[0].decode("latin-1")
 
-    return re.sub(r'(?:opaque|backend_config) = "(x\\9C[^"]*)"', name, lowered.as_text())
+    return re.sub(r'(?:opaque|backend_config) = "(x\\9C[^"]*)"', excerpt, lowered.as_text())
 
 
 def kernel_names(text):

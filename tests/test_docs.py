@@ -7,6 +7,7 @@ import doctest
 import pkgutil
 import re
 import sys
+import tomllib
 import types
 from pathlib import Path
 
@@ -96,6 +97,15 @@ def test_adopting_with_qwix(capsys):
     require("qwix")
     run("docs/adopting.md")
     assert capsys.readouterr().out.splitlines() == shown("docs/adopting.md")
+
+
+def test_the_readme_names_a_gpu_install_that_needs_no_triton():
+    """PyTorch pins a Triton of its own, which jax-triton may not accept."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [extra] = re.findall(r'Beside them, install\s+`"\.\[(.+?)]"`', (ROOT / "README.md").read_text())
+    requirements = " ".join(project["dependencies"] + project["optional-dependencies"][extra])
+    assert "jax[cuda" in requirements
+    assert "triton" not in requirements
 
 
 def test_what_runs_where(capsys):

@@ -6,8 +6,8 @@ from jaxfused._ops.loss_head import head
 
 
 @pytest.fixture(autouse=True)
-def _always(exact_products):
-    pass
+def _always_exact_products(exact_products):
+    """Give every test in this folder the `exact_products` fixture."""
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_faults(name):
             jax.eval_shape(lambda changes=changes: op(**arguments() | changes))
 
 
-def test_a_plan_must_be_one():
+def test_a_routing_is_refused_as_a_plan():
     with pytest.raises(TypeError, match=r"plan is a Routing. Pass the result of dispatch_plan"):
         jaxfused.dispatch(normal((3, 4)), jaxfused.top_k_routing(normal((3, 4)), 2))
 
@@ -105,7 +105,7 @@ def test_an_index_past_32_bits_is_padding():
         (jax.lax.DotAlgorithmPreset.F16_F16_F32, "DEFAULT"),
         (jax.lax.DotAlgorithm("bfloat16", "bfloat16", "float32"), "DEFAULT"),
         (jax.lax.DotAlgorithm("float32", "float32", "float32"), "HIGHEST"),
-        (None, "HIGHEST"),  # As these tests set it.
+        (None, "HIGHEST"),  # conftest.py makes that the default.
     ],
 )
 def test_precisions(given, meant):

@@ -99,7 +99,7 @@ def test_a_scaled_cotangent_is_not_rounded_to_the_factors(factors, result, imple
 
 
 @pytest.mark.parametrize("transpose_down", [False, True])
-def test_a_small_middle_under_loss_scaling(transpose_down, implementation):
+def test_a_small_hidden_value_survives_loss_scaling(transpose_down, implementation):
     def loss(down):
         x, up = jnp.ones((1, 1), "float16"), jnp.full((1, 1, 1), 2.0**-14, "float16")
         routing = jnp.full((1, 1), 2.0**-11), np.int32([[0]])
@@ -214,7 +214,7 @@ def test_activations(activation, gated, implementation):
     check(mixture_of_experts, implementation, **arguments, activation=activation)
 
 
-def test_only_an_activation_that_no_kernel_can_run_is_composed():
+def test_only_an_activation_that_no_kernel_can_run_splits_the_layer_into_other_ops():
     def steps(activation):
         records = jaxfused.explain(mixture_of_experts, **layer(), activation=activation)
         return {record.op for record in records}
@@ -254,14 +254,15 @@ straight_through.defjvps(lambda tangent, *_: tangent)
     ],
     ids=["custom_jvp", "stop_gradient", "constants", "key"],
 )
-def test_an_activation_keeps_its_own_rules(activation):
+def test_an_activation_keeps_its_own_rules(activation, implementation):
     x, matrices, key = normal((3, 4)), normal((1, 4, 4), std=0.5), jax.random.key(0)
     if activation == "keyed":
         activation = lambda x: x * jax.random.uniform(key)  # noqa: E731
 
     def ours(scale):
         routing = np.ones((3, 1), np.float32), np.zeros((3, 1), np.int32)
-        y = mixture_of_experts(scale * x, *routing, None, matrices, matrices, activation=activation)
+        how = dict(activation=activation, implementation=implementation)
+        y = mixture_of_experts(scale * x, *routing, None, matrices, matrices, **how)
         return (y * y).sum()
 
     def plain(scale):
@@ -279,7 +280,7 @@ def test_float32_experts_beside_bfloat16_tokens(implementation):
         assert (gradients[name] != gradients[name].astype("bfloat16")).mean() > 0.9
 
 
-def test_the_work_of_the_jnp_path_does_not_follow_the_experts():
+def test_the_memory_of_the_jnp_path_does_not_grow_with_the_experts():
     def temporary(experts):
         arguments = layer((4096,), 32, 32, 2, experts)
         loss = jax.grad(lambda x, **rest: mixture_of_experts(x, **rest, implementation="xla").sum())

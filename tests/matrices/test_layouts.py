@@ -46,6 +46,12 @@ def test_some_of_the_biases(missing, implementation):
     check(mixture_of_experts, implementation, **arguments | {missing: None})
 
 
+def test_a_bias_gradient_counts_the_row_after_a_whole_block(implementation):
+    arguments = stored_as(layer((66,), k=1, experts=2), biases=True)
+    arguments["indices"][:] = np.arange(66)[:, None] > 0  # The experts get 1 row and 65.
+    check(mixture_of_experts, implementation, **arguments)
+
+
 def test_padding_and_unused_biases_may_hold_anything(implementation):
     arguments = stored_as(layer(), biases=True)
     arguments["indices"][:2] = 5

@@ -45,7 +45,7 @@ def test_the_loss(options, dtype, implementation):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("options", LOG_PROB_OPTIONS)
-def test_the_three_numbers(options, dtype, implementation):
+def test_log_prob_entropy_and_logsumexp(options, dtype, implementation):
     arguments = head(TOKENS, 24, CLASSES, dtype) | LOG_PROB_OPTIONS[options]
     arguments["labels"][1, :4] = 7
     check(linear_log_probs, implementation, **arguments)
@@ -186,7 +186,7 @@ def test_small_float16_gradients_survive_loss_scaling(implementation):
 
 
 @each_head
-def test_memory_does_not_follow_the_tokens(op):
+def test_memory_does_not_grow_with_the_tokens(op):
     def temporary(tokens):
         x, kernel = (jax.ShapeDtypeStruct(s, "float32") for s in ((tokens, 16), (16, 32_768)))
         loss = jax.grad(lambda *a: sum(map(jnp.sum, jax.tree.leaves(op(*a)))), (0, 1))

@@ -159,13 +159,15 @@ def test_a_kernel_sharded_for_fsdp_is_gathered_once(axis_types, spec):
 
 
 @each_mesh_type
-def test_devices_add_their_shares_before_rounding(axis_types):
-    """Shares of 257/2 would round to 128, and leave nothing of their sum with the others'."""
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
+def test_devices_add_their_shares_before_rounding(axis_types, implementation):
+    """Two devices' shares are 128.5 and -128. In bfloat16 the first would be 128, and the sum 0."""
     x, labels = np.ones((4 * 257, 1), "bfloat16"), np.int32([0] * 257 + [1] * 257 * 3)
     x[257 + 256 :] = 0
 
     def loss(kernel, x, labels):
-        return jaxfused.linear_cross_entropy(x, kernel, labels, reduction="none").sum()
+        how = dict(reduction="none", implementation=implementation)
+        return jaxfused.linear_cross_entropy(x, kernel, labels, **how).sum()
 
     with jax.set_mesh(cpu_mesh(axis_types)):
         inputs = np.zeros((1, 2), "bfloat16"), *jax.device_put([x, labels], P("data"))

@@ -159,8 +159,13 @@ def test_padding_is_no_part_of_the_variance(name, implementation):
 
 
 @pytest.mark.ragged
-def test_nor_in_a_row_that_is_split_or_held_by_a_cluster(wide_implementation):
+def test_padding_is_no_part_of_the_variance_of_a_wide_row(wide_implementation):
     check_call("layer_norm", wide_implementation, 10_000 + normal((3, 40_003)))
+
+
+def test_rows_that_only_fill_a_tile_add_nothing_to_the_scale_gradient(implementation):
+    """Such rows hold zeros, whose norm is NaN without an epsilon."""
+    check_call("rms_norm", implementation, normal((7, 40)), epsilon=0.0)
 
 
 def test_a_constant_row_gives_the_bias(implementation):

@@ -103,6 +103,13 @@ def test_known_rows(row, options, indices, weights, implementation):
     assert routing[1].tolist() == [indices]
 
 
+def test_two_equal_best_experts_both_count_for_their_group(implementation):
+    logits, groups = np.float32([[2, 2, -9, 3, 0, -9]]), dict(num_groups=2, top_groups=1)
+    options = dict(k=2, score="sigmoid", selection_bias=np.zeros(6, np.float32), **groups)
+    (_, indices), _ = check(top_k_routing, implementation, logits=logits, **options)
+    assert indices.tolist() == [[0, 1]]
+
+
 def test_ties_at_the_cut(implementation):
     logits = np.round(4 * normal((67, 256))).astype("bfloat16")
     check(top_k_routing, implementation, logits=logits, k=8)

@@ -197,9 +197,10 @@ def test_jax_notices_a_key_that_is_used_twice():
         jax.jit(twice)(jax.random.key(0))
 
 
-def test_another_kind_of_key_and_a_gradient_around_the_call():
+def test_another_kind_of_key_and_a_gradient_around_the_call(implementation):
     def loss(logits, key):
-        token = jaxfused.sample(key, logits, temperature=1 + logits[0] ** 2)
+        how = dict(temperature=1 + logits[0] ** 2, implementation=implementation)
+        token = jaxfused.sample(key, logits, **how)
         return logits[token], token
 
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 4)

@@ -50,6 +50,7 @@ def test_known_rows(row, k, expected, implementation):
     [
         ((200, 256), 8, -1, "bfloat16"),
         ((3, 1000), 100, -1, "float16"),
+        ((2, 600), 590, -1, "float32"),  # The gradient takes several steps, the last one partial.
         ((37, 5), 4, 0, "float32"),
         ((3, 50, 7), 5, -2, "bfloat16"),
         ((4, 9), 0, -1, "float32"),
@@ -97,9 +98,10 @@ def test_k_above_what_the_kernels_take():
     check_bits(None, normal((2, 50_257), "bfloat16"), 3000)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "uint8", "bool"])
-def test_other_dtypes(dtype):
+@pytest.mark.parametrize("dtype", ["int32", "int16", "uint8", "bool"])
+def test_other_dtypes(dtype, implementation):
     x = integers((4, 30), -3, 4).astype(dtype)
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.lax.top_k(x, 7)
-    assert_same_bits(top_k(x, 7), expected)
+    named = None if dtype == "bool" else implementation  # No kernel ranks booleans.
+    assert_same_bits(top_k(x, 7, implementation=named), expected)
