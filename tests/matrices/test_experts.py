@@ -98,6 +98,16 @@ def test_a_scaled_cotangent_is_not_rounded_to_the_factors(factors, result, imple
     assert [float(g.sum()) for g in pull_back(jnp.full((1, 1), 2.0**16, result))] == [expected] * 2
 
 
+def test_a_weakly_typed_float32_is_not_rounded_to_float16(implementation):
+    def product(lhs, rhs):
+        return ragged_dot(lhs, rhs, np.int32([1]), None, "float32", implementation=implementation)
+
+    lhs, rhs = (jnp.full((1,) * rank, 2.0**-6, "float16") for rank in (2, 3))
+    large = jnp.full((1, 1), 2.0**16)  # Without a dtype, it is weakly typed.
+    assert product(large, rhs).item() == 1024
+    assert [g.item() for g in jax.vjp(product, lhs, rhs)[1](large)] == [1024, 1024]
+
+
 @pytest.mark.parametrize("transpose_down", [False, True])
 def test_a_small_hidden_value_survives_loss_scaling(transpose_down, implementation):
     def loss(down):

@@ -93,7 +93,7 @@ def _common_dtype(*factors: jax.Array | DType) -> DType:
     def promotable(factor: jax.Array | DType) -> DTypeLike | jax.Array:
         dtype = jnp.result_type(factor)
         is_float8 = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
-        return jnp.bfloat16 if is_float8 else factor
+        return jnp.bfloat16 if is_float8 else dtype
 
     with standard_promotion():
         return jnp.result_type(*map(promotable, factors))
