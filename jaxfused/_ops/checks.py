@@ -267,7 +267,11 @@ def precision(value: lax.PrecisionLike = None) -> lax.Precision:
 
 
 def _level(precision: object) -> lax.Precision:
-    """On a GPU the default level means tensor cores, whose TF32 holds any 16-bit float."""
+    """Return the level for one precision or algorithm.
+
+    An algorithm of one pass gets the default level. On a GPU that means TF32 on the tensor cores,
+    which is at least as exact as any 16-bit float.
+    """
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         precision = lax.DotAlgorithmPreset[precision]
     if isinstance(precision, lax.DotAlgorithmPreset):

@@ -153,7 +153,7 @@ class RaggedDot(_Ragged, Differentiable):
 
     def steps(self, apply: Apply, lhs: jax.Array, rhs: jax.Array, **sizes: jax.Array) -> Arrays:
         rows, groups = lhs.shape[0], rhs.shape[0]
-        # The rows before and after the groups are two more, which have no matrix.
+        # The rows before and after the groups form two more groups. They have no matrix, so give 0.
         edges = jnp.pad(self._edges(rows, groups, **sizes), 1).at[-1].set(rows)
         return apply(
             GroupedProduct(self.name, self.precision, self.dtype, self.transposed),
