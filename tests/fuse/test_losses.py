@@ -117,10 +117,14 @@ def test_weights_inside_the_one_hot_get_their_gradient():
 
 
 @pytest.mark.all_cases
+@pytest.mark.parametrize("logits", ["dense", "capped"])
 @pytest.mark.parametrize("loss", ["gather", "optax, integers"])
-def test_a_label_out_of_range_that_counts_still_makes_the_sum_nan(loss):
-    fused = jaxfused.fuse(lambda x, w, y: LOSSES[loss][0](x @ w, y).sum())
-    assert np.isnan(jax.jit(fused)(X, KERNEL, ODD_LABELS))
+def test_a_label_out_of_range_that_counts_keeps_its_nan_and_its_gradient(loss, logits):
+    def fn(x, w, b, labels):
+        return (LOSSES[loss][0](LOGITS[logits](x, w, b), labels) * jnp.arange(5.0)).sum()
+
+    [total] = check(fn, (X, KERNEL, BIAS, ODD_LABELS), HEAD)
+    assert np.isnan(total)
 
 
 @pytest.mark.all_cases

@@ -16,6 +16,7 @@ from jaxfused._ops import checks
 from jaxfused._ops.loss_head.cross_entropy import linear_cross_entropy
 from jaxfused._ops.loss_head.log_probs import linear_log_probs
 from jaxfused._ops.loss_head.spellings import SpeltHead, spelt_head
+from jaxfused._ops.loss_head.stray_labels import summed_with_stray_labels
 from jaxfused._ops.losses.spellings import IGNORED, cap_and_temperature
 from jaxfused._ops.losses.weighting import Weighted, weighted_log_probs
 
@@ -36,9 +37,9 @@ def summed_loss(term: Term) -> Iterator[Replacement]:
         return
     found, fill = weighted.found, weighted.found.pick.fill
     softcap, temperature = cap_and_temperature(head.path.outer, head.path.inner)
-    # Without a class, a token must add nothing or make the sum NaN, since the op leaves it out.
-    is_left_out = fill is None or math.isnan(fill) or (fill == 0 and not found.picks_first)
-    if temperature != 1 or head.path.divisor or not is_left_out:
+    # The op cannot give a token without a class any loss but 0 or NaN.
+    is_zero_or_nan = fill is None or math.isnan(fill) or (fill == 0 and not found.picks_first)
+    if temperature != 1 or head.path.divisor or not is_zero_or_nan:
         return
 
     def compute(
@@ -52,14 +53,18 @@ def summed_loss(term: Term) -> Iterator[Replacement]:
         labels, is_class = found.labels(labels)
         counts = weighted.counts(masks)
         weights = weighted.weights(factors, counts)
+        op: Callable[..., jax.Array]
+        if found.picks_first:
+            op, stray = summed_with_stray_labels, found.pick.classes.size
+        else:
+            op, stray = functools.partial(linear_cross_entropy, reduction="sum"), IGNORED
         with _precision(head):
-            total = linear_cross_entropy(
+            total = op(
                 *head.arrays(x, kernel),
-                jnp.where(counts & is_class, labels, IGNORED),
+                jnp.where(counts, jnp.where(is_class, labels, stray), IGNORED),
                 bias=_finite_under_cap(bias, softcap),
                 transpose_kernel=head.transposed,
                 weights=weights,
-                reduction="sum",
                 ignore_index=IGNORED,
                 softcap=softcap,
             )
