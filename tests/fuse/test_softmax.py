@@ -28,6 +28,11 @@ def hidden(x, mask, fill=-2e38):
     return jax.nn.softmax(jnp.where(mask, x, fill))
 
 
+def scores(x):
+    """The same numbers as a matrix product, which cannot hold a mask."""
+    return x @ jnp.eye(8)
+
+
 CASES = {
     "softmax": (lambda x, m: jax.nn.softmax(x), ["softmax"]),
     "another axis": (lambda x, m: jax.nn.softmax(x, 1), ["softmax"]),
@@ -36,21 +41,30 @@ CASES = {
     "less logsumexp": (lambda x, m: x - jax.nn.logsumexp(x, -1, keepdims=True), ["log_softmax"]),
     "log_softmax of a sum": (lambda x, m: jax.nn.log_softmax(x + m - x[0]), ["log_softmax"]),
     "of a transpose": (lambda x, m: jax.nn.softmax(x.swapaxes(1, 2)), ["softmax"]),
-    "a mask on a transpose": (lambda x, m: hidden(x.swapaxes(0, 1), m[:, None]), MASKED),
+    "a mask on a transpose": (lambda x, m: hidden(scores(x).swapaxes(0, 1), m[:, None]), MASKED),
     "a scale": (lambda x, m: jax.nn.softmax(x / jnp.sqrt(8)), MASKED),
     "a cap": (lambda x, m: jax.nn.softmax(jnp.tanh(x * 0.5 / 2) * 2), MASKED),
     "a bias": (lambda x, m: jax.nn.softmax(x * 0.5 + x[0] + 0), MASKED),
-    "a mask": (hidden, MASKED),
-    "a mask of what to hide": (lambda x, m: jax.nn.softmax(jnp.where(~m, -1e30, x)), MASKED),
-    "causal": (lambda x, m: hidden(x, jnp.tril(jnp.ones((8, 8), bool))), MASKED),
-    "causal and a mask": (lambda x, m: hidden(x, jnp.tril(m)), MASKED),
-    "anticausal": (lambda x, m: hidden(x, jnp.arange(8)[:, None] <= jnp.arange(8)), MASKED),
-    "below the diagonal": (lambda x, m: hidden(x, jnp.tri(8, k=-1, dtype=bool)), MASKED),
+    "a mask": (lambda x, m: hidden(scores(x), m), MASKED),
+    "a reshape": (lambda x, m: hidden(scores(x.reshape(16, 8)).reshape(x.shape), m), MASKED),
+    "a traced scale": (lambda x, m: hidden(x[0, 0, 0] * scores(x) / x.max(), m), MASKED),
+    "a mask of what to hide": (
+        lambda x, m: jax.nn.softmax(jnp.where(~m, -1e30, scores(x))),
+        MASKED,
+    ),
+    "causal": (lambda x, m: hidden(scores(x), jnp.tril(jnp.ones((8, 8), bool))), MASKED),
+    "causal and a mask": (lambda x, m: hidden(scores(x), jnp.tril(m)), MASKED),
+    "anticausal": (lambda x, m: hidden(scores(x), jnp.arange(8)[:, None] <= jnp.arange(8)), MASKED),
+    "below the diagonal": (lambda x, m: hidden(scores(x), jnp.tri(8, k=-1, dtype=bool)), MASKED),
     "a cap and a small fill": (lambda x, m: hidden(5 * jnp.tanh(x), m, -1e4), MASKED),
-    "a fill that shows": (lambda x, m: hidden(x, m, -3.0), ["softmax"]),
-    "a fill that logits reach": (lambda x, m: hidden(x * 1e9, m, -1e9), ["softmax"]),
+    "a fill that shows": (lambda x, m: hidden(scores(x), m, -3.0), ["softmax"]),
+    "a fill that logits reach": (lambda x, m: hidden(scores(x) * 1e9, m, -1e9), ["softmax"]),
     "two masks": (lambda x, m: hidden(jnp.where(m.T, x, -2e38), m), ["softmax"]),
-    "an additive mask too": (lambda x, m: hidden(x + m.T * -2e38, m), ["softmax"]),
+    "two masks and a reshape": (
+        lambda x, m: hidden(jnp.where(~m.ravel(), x.reshape(2, 64), -2e38).reshape(x.shape), m),
+        ["softmax"],
+    ),
+    "an additive mask too": (lambda x, m: hidden(scores(x) + m.T * -2e38, m), ["softmax"]),
     "a stopped sum": (
         lambda x, m: by_hand(x, total=lambda e: lax.stop_gradient(e.sum(-1, keepdims=True))),
         [],
@@ -77,8 +91,23 @@ def test_the_custom_derivative_that_jax_gives_its_softmax():
 
 
 def test_a_row_with_nothing_visible_stays_uniform_even_over_nans():
-    [weights] = check(hidden, (np.where(MASK, X, np.nan), MASK), MASKED)
+    x = X.copy()
+    x[:, 3] = np.nan
+    [weights] = check(lambda x, m: hidden(scores(x), m), (x, MASK), MASKED)
     np.testing.assert_array_equal(weights[:, 3], 1 / 8)
+
+
+@pytest.mark.parametrize("low", [-2e38, -np.inf])
+def test_logits_that_arrive_masked_do_not_outweigh_the_fill(low):
+    check(hidden, (np.where(MASK, np.float32(low), X), MASK), ["softmax"])
+
+
+def test_a_log_softmax_that_rounds_only_its_result_keeps_its_exact_gradient():
+    def widened(x):
+        return jax.nn.log_softmax(x.astype(jnp.float32)).astype(x.dtype)
+
+    check(widened, (X.astype(jnp.bfloat16),), [], tolerance=0)
+    check(jax.nn.log_softmax, (X.astype(jnp.bfloat16),), ["log_softmax"])
 
 
 def test_a_row_that_minus_infinity_hides_gives_zeros_for_nans():
@@ -119,7 +148,7 @@ def test_uniform_rows_are_put_in_after_the_product_with_the_values(dtype):
 
 
 def test_a_decoding_step_keeps_its_softmax():
-    check(hidden, (X[:, :1], MASK[:1]), [])
+    check(lambda x, m: hidden(scores(x), m), (X[:, :1], MASK[:1]), [])
 
 
 def test_top_k():

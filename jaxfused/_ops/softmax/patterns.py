@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jaxfused._fuse import forms
 from jaxfused._fuse.replacement import Operand, Replacement, operand, rearranged
-from jaxfused._fuse.terms import FLOATS, Axes, Axis, Term, named
+from jaxfused._fuse.terms import FLOATS, Axes, Axis, Term, named, new_axes
 from jaxfused._kernels.types import DType
 from jaxfused._ops.softmax import spellings
 from jaxfused._ops.softmax.masked_softmax import masked_softmax
 from jaxfused._ops.softmax.softmax import log_softmax, softmax
 
-# A fill of this size hides an entry from any logit that is not itself a mask.
+# A fill of this size hides an entry beside any matrix product that is not about to overflow.
 _HIDING_FILL = -1e30
 # `exp` of anything less is 0 in float32.
 _UNDERFLOW = -104
@@ -89,7 +89,8 @@ def probabilities(term: Term) -> Iterator[Replacement]:
             continue
         scores = _scores(found.x, term.axes) if axis == term.axes[-1] else None
         # XLA fuses a decoding step's masked softmax with its neighbours, which a kernel prevents.
-        if scores and scores.has_uniform_rows and term.value.shape[1:][-2:-1] == (1,):
+        has_one_query = len(term.axes) > 2 and term.axes[-2] is None
+        if scores and scores.has_uniform_rows and has_one_query:
             return
         if scores and (scores.logits.x != found.x or found.x.dtype != term.dtype):
             compute = functools.partial(_weights, scores, term.dtype)
@@ -100,6 +101,10 @@ def probabilities(term: Term) -> Iterator[Replacement]:
 
 def log_probabilities(term: Term) -> Iterator[Replacement]:
     if term.primitive not in ("sub", "add"):
+        return
+    # The op takes its gradient from its rounded result. If the program rounds only at the end, its
+    # own gradient is ten times as exact.
+    if term.unrounded.dtype != term.dtype:
         return
     for axis in reversed(named(term.axes)):
         found = spellings.log_softmax_of(term, axis)
@@ -220,9 +225,23 @@ def _hides(fill: float, dtype: DType, logits: spellings.Logits, bias: Term | Non
         return True
     if bias is None and logits.inner is not None:
         return fill < _UNDERFLOW - logits.outer
-    # A sum or a choice may hold another mask, which is as low as this one.
-    may_be_masked = bias is not None or logits.x.primitive in ("add", "sub", "select_n")
-    return not may_be_masked and fill <= max(_HIDING_FILL, float(jnp.finfo(dtype).min))
+    # Logits from anywhere else may hold another mask, which is as low as this one.
+    is_unmasked = bias is None and _is_matrix_product(logits.x)
+    return is_unmasked and fill <= max(_HIDING_FILL, float(jnp.finfo(dtype).min))
+
+
+def _is_matrix_product(term: Term) -> bool:
+    """Whether `term` is a matrix product that has at most been scaled, reshaped or annotated."""
+    if term.primitive in ("reshape", "sharding_constraint", "name"):
+        source = term.node.inputs[0]
+        return _is_matrix_product(Term.of(source, new_axes(source)))
+    if term.primitive in ("mul", "div"):
+        left, right = term.operands
+        if term.primitive == "mul" and left.spans(()):
+            left, right = right, left
+        return right.spans(()) and _is_matrix_product(left)
+    product = forms.contraction(term)
+    return product is not None and bool(product.axes)
 
 
 def _conditions(mask: Term) -> list[Term]:
