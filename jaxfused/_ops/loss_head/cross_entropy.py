@@ -88,16 +88,40 @@ def linear_cross_entropy(
     """
     linear = arguments.linear(x, kernel, bias, transpose_kernel)
     targets = arguments.targets(labels, ignore_index, linear)
+    objective = CrossEntropy(
+        smoothing=checks.number("label_smoothing", label_smoothing, 0, 1),
+        z_loss=checks.number("z_loss", z_loss),
+    )
+    return loss_of(
+        objective,
+        linear,
+        targets,
+        weights=weights,
+        reduction=reduction,
+        softcap=softcap,
+        axis_name=axis_name,
+        implementation=implementation,
+    )
+
+
+def loss_of(
+    objective: "CrossEntropy",
+    linear: arguments.Linear,
+    targets: arguments.Targets,
+    *,
+    weights: ArrayLike | None,
+    reduction: str,
+    softcap: float | None,
+    axis_name: checks.AxisName = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Apply a cross-entropy to an output layer and its labels, which are already checked."""
     head = Head(
         token_rank=len(targets.tokens),
         row=checks.row(-1, 1, axis_name),
         transposed=linear.transposed,
         softcap=checks.softcap(softcap),
         precision=checks.precision(),
-    )
-    objective = CrossEntropy(
-        smoothing=checks.number("label_smoothing", label_smoothing, 0, 1),
-        z_loss=checks.number("z_loss", z_loss),
     )
     return reductions.reduced_loss(
         objective,

@@ -7,10 +7,8 @@ A stray label is one that is no class. It makes that loss NaN, but the logsumexp
 import jax
 import jax.numpy as jnp
 
-from jaxfused._ops import checks
-from jaxfused._ops.loss_head import arguments, reductions
-from jaxfused._ops.loss_head.cross_entropy import CrossEntropy
-from jaxfused._ops.loss_head.head import Head
+from jaxfused._ops.loss_head import arguments
+from jaxfused._ops.loss_head.cross_entropy import CrossEntropy, loss_of
 from jaxfused._ops.loss_head.logits import Statistics
 from jaxfused._ops.loss_head.projection import Label, Projection, TokenChunk
 
@@ -43,22 +41,5 @@ def summed_with_stray_labels(
     """The sum of `linear_cross_entropy`, in which a stray label has its logsumexp's gradient."""
     linear = arguments.linear(x, kernel, bias, transpose_kernel)
     targets = arguments.targets(labels, ignore_index, linear)
-    head = Head(
-        token_rank=len(targets.tokens),
-        row=checks.row(-1, 1, None),
-        transposed=linear.transposed,
-        softcap=softcap,
-        precision=checks.precision(),
-    )
-    return reductions.reduced_loss(
-        _LogsumexpLessLabel(smoothing=0.0, z_loss=0.0),
-        head,
-        {"kernel": linear.kernel, "bias": linear.bias, "labels": targets.labels},
-        x=linear.x,
-        classes=linear.classes,
-        tokens=targets.tokens,
-        counts=targets.counts,
-        weights=weights,
-        reduction="sum",
-        implementation=None,
-    )
+    objective = _LogsumexpLessLabel(smoothing=0.0, z_loss=0.0)
+    return loss_of(objective, linear, targets, weights=weights, reduction="sum", softcap=softcap)

@@ -127,7 +127,8 @@ def attention(term: Term) -> Iterator[Replacement]:
         if keys is None or product.axes != [keys] or keys not in values.axes:
             continue
         # The same product runs again, so its operands must have the layouts that it had.
-        is_direct = [weights.value, values.value] == term.node.inputs[:: 1 - 2 * side]
+        inputs = term.node.inputs
+        is_direct = [weights.value, values.value] == [inputs[side], inputs[1 - side]]
         sizes = math.prod(weights.value.shape), math.prod(values.value.shape)
         are_larger = all(isinstance(size, int) for size in sizes) and sizes[0] >= sizes[1]
         found = spellings.softmax_of(weights, keys) if is_direct and are_larger else None
@@ -266,4 +267,5 @@ def _is_causal(mask: Term, axes: Axes) -> bool:
     if mask.primitive not in ("ge", "le") or len(named(axes[-2:])) != 2:
         return False
     counted = tuple(forms.counts_along(side) for side in mask.operands)
-    return counted == (axes[-2:] if mask.primitive == "ge" else axes[:-3:-1])
+    queries, keys = axes[-2:]
+    return counted == ((queries, keys) if mask.primitive == "ge" else (keys, queries))
