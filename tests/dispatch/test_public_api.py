@@ -32,7 +32,9 @@ SIGNATURES = {
     "dispatch": "x, plan, *, implementation=None",
     "combine": "rows, weights, plan, *, implementation=None",
     "mixture_of_experts": "x, weights, indices, gate, up, down, *, "
-    f"activation={jax.nn.silu!r}, implementation=None",
+    f"activation={jax.nn.silu!r}, gating=None, packed=None, transpose_up=False, "
+    "transpose_down=False, gate_bias=None, up_bias=None, down_bias=None, axis_name=None, "
+    "implementation=None",
     "explain": "fn, /, *args, **kwargs",
     "fuse": "fn, /",
 }
