@@ -251,7 +251,7 @@ def test_a_failure_spares_the_other_providers(rival, outcomes, tmp_path, monkeyp
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the full sizes")
 @pytest.mark.parametrize(
     ("only", "count"),
-    [("^(rms_norm 32x4096$|dispatch_plan)", 6), ("tied|^ragged_dot", 9), ("decoding 1x", 2)],
+    [("^(rms_norm 32x4096$|dispatch_plan)", 6), ("tied|^ragged_dot", 9), ("decoding 1x", 3)],
 )
 def test_the_command_measures_and_stores(only, count, tmp_path, capsys):
     require("flax.linen")

@@ -13,7 +13,7 @@ from tests.support import DEFAULT, ON_GPU, TRITON_BACKENDS, abstract_h100
 def test_every_op_passes():
     (output,) = output_of(start_python("-W", "error", "-m", "jaxfused"))
     passed = {line.split()[0]: line for line in output.splitlines() if line.endswith(" ok")}
-    ops = {name for name in jaxfused.__all__ if name.islower()} - {"explain"}
+    ops = {name for name in jaxfused.__all__ if name.islower()} - {"explain", "fuse"}
     assert set(passed) == {"cross_entropy" if op.startswith("softmax_cross") else op for op in ops}
     assert (DEFAULT if ON_GPU else "xla") in passed["top_k_routing"]
     assert output.splitlines()[1].startswith("No kernels: the kernels need an NVIDIA") != ON_GPU

@@ -1,5 +1,7 @@
 """`mixture_of_experts` on matrices and biases as models store them."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -80,8 +82,8 @@ def test_no_layout_copies_a_matrix(layout, backend):
     loss, arrays = loss_and_gradients(arguments, implementation=backend)
     with abstract_h100():
         lowered = jax.jit(jax.grad(loss)).trace(arrays).lower(lowering_platforms=("cuda",))
-    sizes = ["7x256x", "7x384x", "7x768x", str(7 * 256 * 384), str(7 * 256 * 768)]
-    lines = [line for line in readable(lowered).splitlines() if any(f"<{s}" in line for s in sizes)]
+    matrix = re.compile(rf"<(7x\d+x\d+|{7 * 256 * 384}|{7 * 256 * 768})x")
+    lines = list(filter(matrix.search, readable(lowered).splitlines()))
     ops = {word for line in lines for word in line.split() if word.startswith("stablehlo.")}
     assert ops == {"stablehlo.custom_call", "stablehlo.reshape"}
 
