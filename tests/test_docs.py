@@ -102,7 +102,7 @@ def test_adopting_with_qwix(capsys):
 def test_the_readme_names_a_gpu_install_that_needs_no_triton():
     """PyTorch pins a Triton of its own, which jax-triton may not accept."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    [extra] = re.findall(r'Beside them, install\s+`"\.\[(.+?)]"`', (ROOT / "README.md").read_text())
+    [extra] = re.findall(r'those, install\s+`"\.\[(.+?)]"`', (ROOT / "README.md").read_text())
     requirements = " ".join(project["dependencies"] + project["optional-dependencies"][extra])
     assert "jax[cuda" in requirements
     assert "triton" not in requirements
