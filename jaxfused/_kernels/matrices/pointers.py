@@ -19,7 +19,6 @@ from jaxfused._kernels.matrices.product import (
     RowProduct,
     Term,
     by_array,
-    per_block_type,
 )
 from jaxfused._kernels.matrices.program import (
     Lanes,
@@ -82,8 +81,7 @@ def _run_rows(call: Call, launch: Launch, product: RowProduct, operands: Arrays)
         else:
             _in_a_group(program, product, tile, column_block)
 
-    per_block = dict.fromkeys(product.per_block, per_block_type(product, rows, cut.columns))
-    results = {**product.results, **per_block}
+    results = product.all_results(rows, cut.columns)
     found = start(launch, call, product.name, body, down * across, cut, operands, results)
     return Multiplied(found, cut.columns)
 

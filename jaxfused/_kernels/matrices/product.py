@@ -17,7 +17,8 @@ import jax
 
 from jaxfused._kernels.call import Arrays, Call, Types
 from jaxfused._kernels.tiles.machine import Arithmetic
-from jaxfused._kernels.types import Index, Scalar
+from jaxfused._kernels.tiles.tiling import ceil_div
+from jaxfused._kernels.types import Scalar
 
 
 class Columns(NamedTuple):
@@ -123,6 +124,11 @@ class RowProduct:
     def rows(self, operands: Types) -> int:
         return operands[self.terms[0].left if self.slots is None else "order"].shape[0]
 
+    def all_results(self, rows: int, block_columns: int) -> Types:
+        """The types of `results` and of `per_block`, for blocks of this many columns."""
+        per_block = jax.ShapeDtypeStruct((ceil_div(self.columns, block_columns), rows), "float32")
+        return {**self.results, **dict.fromkeys(self.per_block, per_block)}
+
 
 @dataclass(frozen=True)
 class OuterProduct:
@@ -170,7 +176,3 @@ def by_array(results: Mapping[Columns, jax.Array]) -> Iterator[tuple[Columns, li
             yield columns, [values]
         elif columns.first == 0:
             yield columns, [values, results[columns._replace(first=1)]]
-
-
-def per_block_type(product: RowProduct, rows: Index, block_columns: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((-(-product.columns // block_columns), rows), "float32")

@@ -13,7 +13,6 @@ from jaxfused._kernels.matrices.product import (
     Multiplied,
     OuterProduct,
     Product,
-    per_block_type,
 )
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import Memory
@@ -42,9 +41,9 @@ def multiply(call: Call, product: Product, operands: Arrays) -> Multiplied:
     plan, operands = plans.for_product(call, product), dict(operands)
     if isinstance(product, OuterProduct):
         groups, height, width = product.out.shape
-        work = schedule.for_outer(plan, operands.pop("edges"), height, width)
+        blocks = schedule.for_outer(plan, operands.pop("edges"), height, width)
         out = jax.ShapeDtypeStruct((groups * height, width), product.out.dtype)
-        results = _launch(call, product, plan, work, operands, {"out": out})
+        results = _launch(call, product, plan, blocks, operands, {"out": out})
         return Multiplied({"out": results["out"].reshape(product.out.shape)}, plan.columns)
 
     rows, block_columns = product.rows(call.operands), plan.columns // product.totals
@@ -54,41 +53,46 @@ def multiply(call: Call, product: Product, operands: Arrays) -> Multiplied:
         matrices = jnp.where((matrices >= 0) & (matrices < right.shape[0]), matrices, -1)
     length = sum(ceil_div(operands[term.left].shape[1], BOX) * BOX for term in product.terms)
     across = ceil_div(product.columns, block_columns)
-    work = schedule.for_rows(plan, edges, matrices, rows, across, length)
-    per_block = dict.fromkeys(product.per_block, per_block_type(product, rows, block_columns))
-    results = _launch(call, product, plan, work, operands, {**product.results, **per_block})
+    blocks = schedule.for_rows(plan, edges, matrices, rows, across, length)
+    results = _launch(
+        call, product, plan, blocks, operands, product.all_results(rows, block_columns)
+    )
     return Multiplied(results, block_columns)
 
 
 def _launch(
-    call: Call, product: Product, plan: Plan, work: Schedule, operands: Arrays, results: Types
+    call: Call, product: Product, plan: Plan, blocks: Schedule, operands: Arrays, results: Types
 ) -> Arrays:
-    operands = operands | work._asdict()
-    clusters = min(call.card.multiprocessors // CLUSTER, work.table.shape[0])
+    operands = operands | blocks._asdict()
+    clusters = min(call.card.multiprocessors // CLUSTER, blocks.table.shape[0])
     names, dtype = [*operands, *results], call.main.dtype
 
+    # An outer product's loader holds two steps' token numbers, which would spill from 40.
     loading_registers = 56 if isinstance(product, OuterProduct) else 40
+    # A stage is full once the warp that starts the copy engine has arrived, and with it each of the
+    # loader's 128 threads if they copy too.
+    arrivals = 129 if all_threads_copy(product) else 1
 
     def kernel(*refs: jax.Ref, stages: jax.Ref, staging: jax.Ref, barriers: jax.Ref) -> None:
         arrays = {
             name: Memory(ref, is_read_only=name in operands)
             for name, ref in zip(names, refs, strict=True)
         }
-        ring = Ring(plan, stages, barriers, arrivals=1 + 128 * all_threads_copy(product))
+        ring = Ring(plan, stages, barriers, arrivals)
         over_work = functools.partial(_over_work, arrays, clusters)
         warpgroup = lax.axis_index("warpgroup")
 
-        def load() -> None:
+        def as_loader() -> None:
             plgpu.set_max_registers(loading_registers, action="decrease")
             loader = Loader(product, arrays, ring)
             loader.run(lambda: over_work(loader.load))
 
-        def multiply() -> None:
+        def as_consumer() -> None:
             plgpu.set_max_registers((_REGISTERS - loading_registers) // 2, action="increase")
             over_work(Consumer(call, product, arrays, ring, staging, warpgroup).take)
             assembly.run("cp.async.bulk.wait_group 0;")
 
-        lax.cond(warpgroup == 2, load, multiply)
+        lax.cond(warpgroup == 2, as_loader, as_consumer)
 
     # A box on its way out holds a result, whose 16-bit dtype may differ from the factors'.
     narrow = [result.dtype for result in results.values() if result.dtype.itemsize == 2]

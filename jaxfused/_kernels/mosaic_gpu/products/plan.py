@@ -30,18 +30,14 @@ class Shape(NamedTuple):
     groups: int
     rows: int
     columns: int  # Of each total.
-    inner: int  # On average.
 
 
 def shape_of(call: Call, product: Product) -> Shape:
     groups = call.operands["edges"].size - 1 if "edges" in call.operands else 1
     if isinstance(product, OuterProduct):
         _, height, width = product.out.shape
-        return Shape(
-            groups, groups * height, width, ceil_div(call.operands["right"].shape[0], groups)
-        )
-    inner = sum(call.operands[term.left].shape[1] for term in product.terms)
-    return Shape(groups, product.rows(call.operands), product.columns, inner)
+        return Shape(groups, groups * height, width)
+    return Shape(groups, product.rows(call.operands), product.columns)
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,11 @@ class Plan:
 # The measured time of a step for each column of a block, relative to the widest block's. A narrow
 # block loads more for the same arithmetic. But only a narrow one fits one warpgroup's registers,
 # which ping-pong needs.
-_STEP_COSTS = {Plan(128, 256): 1.0, Plan(128, 192, True): 1.03, Plan(128, 128, True): 1.13}
+_STEP_COSTS = {
+    Plan(128, 256): 1.0,
+    Plan(128, 192, ping_pong=True): 1.03,
+    Plan(128, 128, ping_pong=True): 1.13,
+}
 # Without ping-pong the tensor cores wait for the epilogue, for about so many steps.
 _SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
 
@@ -82,13 +82,14 @@ def for_product(call: Call, product: Product) -> Plan:
     if isinstance(product, OuterProduct):
         return _for_outer(product)
     shape = shape_of(call, product)
+    inner = sum(call.operands[term.left].shape[1] for term in product.terms)
 
     def cost(plan: Plan) -> float:
         # On average, each group's last block is half empty, and so is the card's last turn.
         down = shape.rows / plan.rows + shape.groups / 2
         blocks = down * ceil_div(shape.columns * product.totals, plan.columns)
         turns = max(blocks / call.card.multiprocessors + 0.5, 1)
-        steps = _STEP_COSTS[plan] * ceil_div(shape.inner, BOX)
+        steps = _STEP_COSTS[plan] * ceil_div(inner, BOX)
         epilogue = _LONG_EPILOGUE if product.has_long_epilogue else _SHORT_EPILOGUE
         return turns * plan.columns * (steps + (0 if plan.ping_pong else epilogue))
 
