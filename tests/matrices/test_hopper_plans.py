@@ -80,6 +80,18 @@ def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_l
     assert lengths == sorted(lengths, reverse=True)
 
 
+@pytest.mark.all_cases
+@pytest.mark.parametrize("items", [0, 1, 65, 66, 67, 131, 132, 200, 3000])
+def test_the_clusters_take_every_item_once_and_share_the_work_evenly(items):
+    clusters = np.arange(66, dtype=np.int32)[:, None]
+    turns = np.arange(items // 66 + 2, dtype=np.int32)
+    is_taken = turns < np.asarray(schedule.turns_of(clusters, np.int32(items), 66))
+    taken = np.asarray(schedule.item_of(clusters, turns, 66))
+    assert sorted(taken[is_taken]) == list(range(items))
+    loads = np.where(is_taken, items - taken, 0).sum(1)  # Each item is 1 shorter than the last.
+    assert np.ptp(loads) <= 66
+
+
 def products_on_hopper(op, arguments, implementation=HOPPER):
     return [r.implementation for r in explained(op, arguments, implementation)].count(HOPPER)
 

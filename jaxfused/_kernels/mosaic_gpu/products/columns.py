@@ -5,61 +5,61 @@ four lanes of a row hold every fourth column each, and trade values to hold neig
 of two shuffles lets every lane send one of two registers and receive one.
 """
 
+from collections.abc import Sequence
+
 import jax
 
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS
+from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
 
-_FRAGMENTS = [assembly.fragment("float32")] * 2
+# A thread's parts of a fragment: each 8 columns, and in those each of its two rows.
+_PARTS = [(piece, half) for piece in range(REGISTERS // 4) for half in range(2)]
 
 
-def _trade(values: tuple[str, str], results: tuple[str, str]) -> str:
-    first, second = values
+def _trade(first: str, second: str, results: tuple[int, int]) -> str:
     return f"""
-        selp.f32 x, {second}, {first}, $swaps_before;
-        selp.f32 y, {first}, {second}, $swaps_before;
+        selp.b32 x, {second}, {first}, $swaps_before;
+        selp.b32 y, {first}, {second}, $swaps_before;
         shfl.sync.idx.b32 x, x, $source, 31, -1;
         shfl.sync.idx.b32 y, y, $other_source, 31, -1;
-        selp.f32 {results[0]}, y, x, $swaps_after;
-        selp.f32 {results[1]}, x, y, $swaps_after;
+        selp.b32 $out{results[0]}, y, x, $swaps_after;
+        selp.b32 $out{results[1]}, x, y, $swaps_after;
     """
 
 
-def _registers() -> list[tuple[tuple[int, int], tuple[int, int]]]:
-    """Each two registers of the interleaved fragments, with their two among the separated ones."""
-    found = []
-    for parity in range(2):
-        for piece in range(REGISTERS // 4):
-            for half in range(2):
-                interleaved = 8 * piece + 2 * half + parity
-                separated = REGISTERS * parity + 4 * piece + 2 * half
-                found.append(((interleaved, interleaved + 4), (separated, separated + 1)))
-    return found
-
-
-def _traded(fragments: list[jax.Array], lane: jax.Array, separates: bool) -> list[jax.Array]:
-    lines = [".reg .f32 x, y;"]
-    for interleaved, separated in _registers():
-        (a, b), (c, d) = (interleaved, separated) if separates else (separated, interleaved)
-        lines.append(_trade((f"$values{a}", f"$values{b}"), (f"$out{c}", f"$out{d}")))
+def _partners(lane: jax.Array, separates: bool) -> dict[str, assembly.Operand]:
+    """The operands of `_trade`."""
     low, high = lane & 1, lane >> 1 & 1
     source = (lane & ~3) + 2 * low + high
-    return assembly.run(
-        "\n".join(lines),
-        _FRAGMENTS,
-        values=fragments,
-        swaps_before=(low if separates else high) != 0,
-        swaps_after=(high if separates else low) != 0,
-        source=source,
-        other_source=source ^ (1 if separates else 2),
-    )
+    return {
+        "swaps_before": (low if separates else high) != 0,
+        "swaps_after": (high if separates else low) != 0,
+        "source": source,
+        "other_source": source ^ (1 if separates else 2),
+    }
 
 
 def separated(left: jax.Array, right: jax.Array, lane: jax.Array) -> list[jax.Array]:
     """The even and the odd columns of two fragments that lie side by side."""
-    return _traded([left, right], lane, separates=True)
+    lines = [".reg .b32 x, y;"]
+    for parity in range(2):
+        for piece, half in _PARTS:
+            source, target = 8 * piece + 2 * half + parity, REGISTERS * parity + 4 * piece + 2 * half
+            lines.append(_trade(f"$values{source}", f"$values{source + 4}", (target, target + 1)))
+    fragments = [assembly.fragment("float32")] * 2
+    return assembly.run("\n".join(lines), fragments, values=[left, right], **_partners(lane, True))
 
 
-def interleaved(*even_and_odd: jax.Array, lane: jax.Array) -> list[jax.Array]:
-    """The inverse of `separated`."""
-    return _traded(list(even_and_odd), lane, separates=False)
+def merged(even: jax.Array, odd: jax.Array, array: Memory, lane: jax.Array) -> Sequence[jax.Array]:
+    """The inverse of `separated`, as the registers of two fragments that are rounded for `array`.
+
+    Once it is rounded, an even column shares a register with its odd one, which halves the trades.
+    """
+    lines, rounding = [".reg .b32 x, y, pair<2>;"], f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
+    for piece, half in _PARTS:
+        source, target = 4 * piece + 2 * half, 4 * piece + half
+        lines += [f"{rounding} pair{n}, $odd{source + n}, $even{source + n};" for n in range(2)]
+        lines.append(_trade("pair0", "pair1", (target, target + 2)))
+    registers = [assembly.scalar("int32")] * REGISTERS
+    return assembly.run("\n".join(lines), registers, even=even, odd=odd, **_partners(lane, False))

@@ -221,16 +221,17 @@ class _Strip:
             array = block.arrays[columns.name]
             first = columns.first + columns.stride * (self._block_first + self._offset)
             end = columns.first + columns.stride * block.product.columns
+            if array.ref.dtype.itemsize == 4:
+                [values] = fragments  # Only arrays in the factors' dtype are interleaved.
+                block.slab.mover.store_float32(array, rows, first, end, values)
+                continue
+            unsent = block.unsent.setdefault(columns, [])
             if len(fragments) == 2:
-                fragments = interleaving.interleaved(*fragments, lane=block.slab.lane)
-            for number, values in enumerate(fragments):
-                column = first + number * FRAGMENT_COLUMNS
-                if array.ref.dtype.itemsize == 4:
-                    block.slab.mover.store_float32(array, rows, column, end, values)
-                    continue
-                block.unsent.setdefault(columns, []).extend(rounded(values, array))
-                if len(block.unsent[columns]) * FRAGMENT_COLUMNS == PAIRS * BOX:
-                    box_first = column - (BOX - FRAGMENT_COLUMNS)
-                    whole_boxes.append((array, rows, box_first, end, block.unsent.pop(columns)))
+                unsent += interleaving.merged(fragments[0], fragments[1], array, block.slab.lane)
+            else:
+                unsent += rounded(fragments[0], array)
+            if len(unsent) * FRAGMENT_COLUMNS == PAIRS * BOX:
+                box_first = first + len(fragments) * FRAGMENT_COLUMNS - BOX
+                whole_boxes.append((array, rows, box_first, end, block.unsent.pop(columns)))
         for box in whole_boxes:
             block.slab.mover.store(*box)

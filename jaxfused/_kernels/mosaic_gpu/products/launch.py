@@ -130,8 +130,8 @@ def _over_work(
     table, cluster = arrays["table"].ref, lax.axis_index("cluster")
     rank = lax.axis_index("rank")
 
-    def read(number: jax.Array | int) -> Work:
-        item = jnp.minimum(cluster + number * clusters, table.shape[0] - 1)
+    def read(number: jax.Array) -> Work:
+        item = jnp.minimum(schedule.item_of(cluster, number, clusters), table.shape[0] - 1)
         return Work(*(table[item, rank, field] for field in range(len(Work._fields))))
 
     def turn(number: jax.Array, state: tuple[Work, jax.Array]) -> tuple[Work, jax.Array]:
@@ -140,5 +140,5 @@ def _over_work(
         take(work, step, number)
         return following, step + steps_of(work.length)
 
-    turns = lax.div(arrays["items"].ref[0] - cluster + (clusters - 1), jnp.int32(clusters))
-    return lax.fori_loop(0, turns, turn, (read(0), jnp.int32(0)))[1]
+    turns, zero = schedule.turns_of(cluster, arrays["items"].ref[0], clusters), jnp.int32(0)
+    return lax.fori_loop(0, turns, turn, (read(zero), zero))[1]

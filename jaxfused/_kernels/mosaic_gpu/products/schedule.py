@@ -1,6 +1,6 @@
 """Lists the blocks of each program, in jnp, since the groups' sizes are traced.
 
-The list has an item for each cluster's turn, and the clusters take the items round robin. An
+The list has an item for each cluster's turn, and is dealt to the clusters back and forth. An
 item's two blocks are neighbours that share a factor. Where a group has an odd number of such
 neighbours, the blocks left over pair up among themselves, and each loads its own factors. So no
 program idles at the end of a group.
@@ -37,6 +37,20 @@ class Work(NamedTuple):
 class Schedule(NamedTuple):
     items: jax.Array  # How many there are, with shape (1,).
     table: jax.Array  # (items, programs of a cluster, 8) holds the fields of `Work`.
+
+
+def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
+    """The item that a cluster takes at a turn.
+
+    An outer product's items get ever shorter. If every round were dealt in the same direction, the
+    first cluster would get the longest item of each.
+    """
+    return turn * clusters + jnp.where(turn & 1 == 0, cluster, clusters - 1 - cluster)
+
+
+def turns_of(cluster: Index, items: jax.Array, clusters: int) -> jax.Array:
+    whole_rounds = lax.div(items, jnp.int32(clusters))
+    return whole_rounds + (item_of(cluster, whole_rounds, clusters) < items).astype(jnp.int32)
 
 
 class _Places(NamedTuple):
