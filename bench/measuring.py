@@ -19,7 +19,7 @@ ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_
 START_SECONDS = 120
 
 # The providers take turns for at least this many rounds, and for at least this long.
-ROUNDS, ROUNDS_SECONDS = 5, 0.4
+ROUNDS, ROUNDS_SECONDS = 6, 0.8
 # A turn is a burst of calls, which hides the time that launching takes.
 TURN_SECONDS, MOST_CALLS = 0.03, 8
 

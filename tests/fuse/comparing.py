@@ -37,7 +37,8 @@ def with_gradients(fn):
         cotangents = [jnp.zeros_like(y) + normal(y.shape, y.dtype, seed=7) for y in differentiable]
         return results, pull_back(cotangents)
 
-    return jax.jit(run)
+    # On a GPU, XLA would otherwise drop a cast to a narrow float from one program only.
+    return jax.jit(run, compiler_options={"xla_allow_excess_precision": False})
 
 
 def assert_same(actual, expected, tolerance=None):

@@ -41,7 +41,8 @@ def test_an_explicit_mesh_may_split_the_array_along_hidden():
 
     arrays = np.ones(6, "f4"), np.ones((2, 4, 6), "f4"), np.ones((2, 6, 4), "f4")
     specs = jax.P("hidden"), jax.P(None, None, "hidden"), jax.P(None, "hidden")
-    with jax.set_mesh(jax.make_mesh((2,), ("hidden",), (jax.sharding.AxisType.Explicit,))):
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("hidden",), explicit, devices=jax.devices("cpu"))):
         gradient = jax.jit(jax.grad(loss))(*jax.device_put(arrays, specs))
     np.testing.assert_array_equal(gradient, np.full(6, 2 * 4 * 4))
 

@@ -76,6 +76,7 @@ def test_a_hidden_label_is_impossible_and_gets_no_gradient(implementation):
     assert log_prob[0] == -np.inf
 
 
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
 def test_a_device_may_hold_only_hidden_classes(implementation):
     def loss(kernel, bias):
         options = dict(softcap=5.0, label_smoothing=0.2, implementation=implementation)

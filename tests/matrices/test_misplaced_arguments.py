@@ -37,7 +37,9 @@ def test_only_a_stack_without_experts_is_asked_for_one():
 
 
 def test_a_bias_that_shard_map_left_whole_is_sent_to_in_specs():
-    mesh = jax.make_mesh((2,), ("experts",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (2,), ("experts",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
 
     @jax.shard_map(mesh=mesh, in_specs=jax.P("experts"), out_specs=jax.P())
     def layer(up, down):

@@ -11,7 +11,14 @@ import jaxfused
 from jaxfused import distillation_loss
 from tests.dispatch.meshes import EXPLICIT, cpu_mesh, each_mesh_type
 from tests.ops.harness import check, run
-from tests.support import abstract_h100, assert_close, needs_hopper, needs_jax_for_clusters, normal
+from tests.support import (
+    ON_GPU,
+    abstract_h100,
+    assert_close,
+    needs_hopper,
+    needs_jax_for_clusters,
+    normal,
+)
 
 each_beta = pytest.mark.parametrize("beta", [0, 1, 0.5, 0.9])
 each_row = pytest.mark.parametrize(
@@ -47,7 +54,10 @@ def check_hard_rows(implementation, width, dtype, beta, through=None):
         distillation_loss, implementation, [np.ones(10)], through=through, **arguments
     )
     assert loss[0] == 0
-    assert not any(gradient[0].any() for gradient in gradients.values())
+    # Beside a GPU the tests leave XLA's optimisations on, which may round the interpreter's two
+    # models differently.
+    allowed = 1e-7 if ON_GPU and implementation == "interpret" else 0
+    assert all(abs(gradient[0]).max() <= allowed for gradient in gradients.values())
     assert np.isinf(loss).tolist() == [row == 2 and beta == 1 for row in range(10)]
     assert np.isnan(loss).tolist() == [False] * 6 + [True] * 4
 
@@ -59,6 +69,7 @@ def test_hard_rows(width, dtype, beta, implementation):
     check_hard_rows(implementation, width, dtype, beta)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "interpret"])
 @each_beta
 def test_hard_rows_split_over_devices(beta, implementation):
     def in_parts(fn):
@@ -72,9 +83,7 @@ def test_hard_rows_split_over_devices(beta, implementation):
         return split
 
     with jax.set_mesh(cpu_mesh(EXPLICIT)):
-        check_hard_rows(
-            "xla" if implementation == "xla" else "interpret", 48, "float32", beta, in_parts
-        )
+        check_hard_rows(implementation, 48, "float32", beta, in_parts)
 
 
 @pytest.mark.gpu

@@ -20,6 +20,10 @@ from jaxfused._kernels.tiles.machine import Arithmetic
 from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Scalar
 
+# A block of any back end has a multiple of this many columns, or else whole rows. So a value for
+# each block can be stored for each such unit, whichever back end made it.
+COLUMN_UNIT = 64
+
 
 class Columns(NamedTuple):
     """Columns of an array: the product's column `c` is the array's `first + stride * c`."""

@@ -15,11 +15,11 @@ from jaxfused._dispatch.row_op import RowOp
 from jaxfused._kernels.call import Arrays, RowCall
 from jaxfused._kernels.cards import WARP
 from jaxfused._kernels.language import Chunk, Tile
+from jaxfused._kernels.matrices.product import COLUMN_UNIT
 from jaxfused._kernels.row import Row, widen
 from jaxfused._kernels.tiles.grid import row_kernel
 from jaxfused._kernels.tiles.tiling import Tiling, next_power_of_two
 from jaxfused._kernels.types import DType
-from jaxfused._ops.loss_head.kernels.gaps import GROUP
 from jaxfused._ops.loss_head.logits import LogProbabilities
 from jaxfused._ops.losses.divergence import MODELS, Divergence, Logarithms
 
@@ -83,7 +83,7 @@ def _body(
 def _tiling(call: RowCall) -> Tiling:
     chunk = _THREADS_A_ROW * 16 // call.main.dtype.itemsize
     rows = min(_WARPS * WARP // _THREADS_A_ROW, next_power_of_two(call.rows))
-    return Tiling(rows, chunk, GROUP // chunk, _WARPS)
+    return Tiling(rows, chunk, COLUMN_UNIT // chunk, _WARPS)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def compare(
     """Each token's loss, and the `wanted` models' logit gradients, divided by `slope_factor`."""
     operands = {}
     for model, (gaps, offsets, _) in models.items():
-        operands[f"{model}gaps"] = gaps.reshape(*offsets.shape, GROUP)
+        operands[f"{model}gaps"] = gaps.reshape(*offsets.shape, COLUMN_UNIT)
         operands[f"{model}offsets"] = offsets[..., None]
     per_token = {
         f"{of.model}logsumexp": models[of.model].logsumexp[:, None, None]

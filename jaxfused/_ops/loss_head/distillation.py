@@ -10,12 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxfused._dispatch.op import Apply
 from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.matrices.product import COLUMN_UNIT
 from jaxfused._ops import checks
 from jaxfused._ops.loss_head import arguments, reductions
 from jaxfused._ops.loss_head.chunks import counted, over_chunks
 from jaxfused._ops.loss_head.comparing import Gradient, compare
 from jaxfused._ops.loss_head.head import Head
-from jaxfused._ops.loss_head.kernels.gaps import GROUP
 from jaxfused._ops.loss_head.logits import stored_dtype
 from jaxfused._ops.loss_head.projection import ParameterGradients, Projection
 from jaxfused._ops.losses.divergence import MODELS, STUDENT, TEACHER, Divergence, check_classes
@@ -178,7 +178,7 @@ class Distillation:
                 arrays.get(f"{model}bias"),
             )
             projections[model] = projection = Projection(
-                own, apply, x, kernel, bias, most_tokens=most_tokens, whole_classes=GROUP
+                own, apply, x, kernel, bias, most_tokens=most_tokens, whole_classes=COLUMN_UNIT
             )
             most_tokens = projection.most_tokens
             if own.wanted:

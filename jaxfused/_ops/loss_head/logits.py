@@ -13,13 +13,13 @@ from jax import lax
 from jaxfused._dispatch.matrix_op import Step
 from jaxfused._dispatch.row_op import WithRow
 from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.matrices.product import COLUMN_UNIT
 from jaxfused._kernels.row import Row, widen
 from jaxfused._kernels.types import DType, Size
 from jaxfused._ops.loss_head.kernels import gaps as gap_kernels
 from jaxfused._ops.loss_head.kernels import logits as kernels
-from jaxfused._ops.loss_head.kernels.gaps import GROUP
 from jaxfused._ops.loss_head.kernels.logits import UNDERFLOW
-from jaxfused._ops.loss_head.kernels.rescale import FACTOR_COLUMNS, RESCALE
+from jaxfused._ops.loss_head.kernels.rescale import RESCALE
 from jaxfused._ops.rows import positions, product, soft_capped
 
 
@@ -52,7 +52,7 @@ class LogProbabilities(NamedTuple):
     """A chunk's binary log-probabilities. A class's is its gap plus the offset of its group."""
 
     gaps: jax.Array  # `(tokens, classes)`, in float16 if the factors have 16 bits.
-    offsets: jax.Array  # `(tokens, groups)`, for groups of `GROUP` neighbouring classes.
+    offsets: jax.Array  # `(tokens, groups)`, for groups of `COLUMN_UNIT` neighbouring classes.
     logsumexp: jax.Array  # Binary too. It is NaN for a token that has no distribution.
 
 
@@ -140,7 +140,7 @@ class StatisticsStep(_LogitsStep):
             results["spread"] = self._sum(jnp.where(visible, gaps, 0))
         if self.with_masses:
             results["masses"] = (masses * slopes).astype(stored_dtype(x.dtype))
-            count = (logits.shape[1] + FACTOR_COLUMNS - 1) // FACTOR_COLUMNS
+            count = (logits.shape[1] + COLUMN_UNIT - 1) // COLUMN_UNIT
             results["factors"] = jnp.ones_like(label, shape=(count, logits.shape[0]))
             results["disagrees"] = jnp.zeros_like(label, bool)
         if self.with_slopes:
@@ -161,7 +161,7 @@ class RescaleStep(Step):
         changes: jax.Array,
         scale: jax.Array | None = None,
     ) -> Arrays:
-        each = factors.T.repeat(FACTOR_COLUMNS, axis=1)[:, : masses.shape[1]]
+        each = factors.T.repeat(COLUMN_UNIT, axis=1)[:, : masses.shape[1]]
         rescaled = masses * (each if scale is None else each * scale[:, None])
         return {"rescaled": rescaled.astype(masses.dtype)}
 
@@ -212,7 +212,7 @@ class LogProbabilitiesStep(_LogitsStep):
 
     def reference(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None) -> Arrays:
         logits, _, _ = self._logits(x, kernel, bias)
-        groups = logits.reshape(logits.shape[0], logits.shape[1] // GROUP, GROUP)
+        groups = logits.reshape(logits.shape[0], logits.shape[1] // COLUMN_UNIT, COLUMN_UNIT)
         peaks = Row().peak(groups)
         gaps = (groups - peaks) * self.scale
         totals = jnp.exp2(gaps).sum(-1)

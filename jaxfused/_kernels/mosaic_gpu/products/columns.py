@@ -45,7 +45,10 @@ def separated(left: jax.Array, right: jax.Array, lane: jax.Array) -> list[jax.Ar
     lines = [".reg .b32 x, y;"]
     for parity in range(2):
         for piece, half in _PARTS:
-            source, target = 8 * piece + 2 * half + parity, REGISTERS * parity + 4 * piece + 2 * half
+            source, target = (
+                8 * piece + 2 * half + parity,
+                REGISTERS * parity + 4 * piece + 2 * half,
+            )
             lines.append(_trade(f"$values{source}", f"$values{source + 4}", (target, target + 1)))
     fragments = [assembly.fragment("float32")] * 2
     return assembly.run("\n".join(lines), fragments, values=[left, right], **_partners(lane, True))

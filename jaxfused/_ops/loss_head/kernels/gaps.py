@@ -10,11 +10,17 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.matrices.pointers import multiplying
-from jaxfused._kernels.matrices.product import Block, Columns, Multiply, RowProduct, Term
+from jaxfused._kernels.matrices.product import (
+    COLUMN_UNIT,
+    Block,
+    Columns,
+    Multiply,
+    RowProduct,
+    Term,
+)
 from jaxfused._kernels.row import Row
 from jaxfused._ops.loss_head.kernels.logits import logits_of, peaks_of
 
-GROUP = 64  # Classes that share an offset. A block of any back end has whole groups.
 _LOWEST_GAP = float(jnp.finfo(jnp.float16).min)
 
 
@@ -62,7 +68,7 @@ def _run(call: Call, operands: Arrays, multiply: Multiply) -> Arrays:
     parts, block_columns = multiply(_product(call), operands)
     blocks = Row((-2,), call.options["row"].across)
     results = normalisers(blocks, parts["peaks"], parts["totals"], call.options["scale"])
-    offsets = results["offsets"].T.repeat(block_columns // GROUP, axis=1)
+    offsets = results["offsets"].T.repeat(block_columns // COLUMN_UNIT, axis=1)
     groups = call.results["offsets"].shape[1]
     return results | {"gaps": parts["gaps"], "offsets": offsets[:, :groups]}
 

@@ -20,11 +20,18 @@ import jax.numpy as jnp
 from jaxfused._kernels.call import Arrays, Call
 from jaxfused._kernels.language import LOWEST
 from jaxfused._kernels.matrices.pointers import multiplying
-from jaxfused._kernels.matrices.product import Block, Columns, Multiply, RowProduct, Strip, Term
+from jaxfused._kernels.matrices.product import (
+    COLUMN_UNIT,
+    Block,
+    Columns,
+    Multiply,
+    RowProduct,
+    Strip,
+    Term,
+)
 from jaxfused._kernels.row import Row
 from jaxfused._kernels.softcap import capped
 from jaxfused._kernels.types import Scalar
-from jaxfused._ops.loss_head.kernels.rescale import FACTOR_COLUMNS
 
 # How far a logit may be above the guess. The rest of the exponent is for the sum and its inverse.
 HEADROOM = 40.0
@@ -165,7 +172,7 @@ def _run_statistics(call: Call, operands: Arrays, multiply: Multiply) -> Arrays:
         terms["spread"] = parts["spread"] + jnp.where(visible > 0, gaps, 0) * visible
     results = parts | {"peak": peak} | {name: row.sum(term) for name, term in terms.items()}
     if "masses" in parts:
-        repeated = factors.repeat(max(block_columns // FACTOR_COLUMNS, 1), axis=0)
+        repeated = factors.repeat(max(block_columns // COLUMN_UNIT, 1), axis=0)
         results["factors"] = repeated[: call.results["factors"].shape[0]]
         results["disagrees"] = (gaps != 0).any(0)
     return results

@@ -4,13 +4,12 @@ import jax
 
 from jaxfused._kernels.call import Arrays, Call, Declaration
 from jaxfused._kernels.matrices.blocks import Blocks
+from jaxfused._kernels.matrices.product import COLUMN_UNIT
 from jaxfused._kernels.matrices.program import Program, lanes, shaped, start, when
 from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Index
 
-# The classes that share a factor. Every back end's blocks are a multiple of this, or a whole row.
-FACTOR_COLUMNS = 64
 _FACTORS_AT_ONCE = 32
 
 
@@ -23,7 +22,7 @@ def _rescale(program: Program) -> None:
         factors: jax.Array = program.read("factors", own.at * tokens + row, own.exist)
         if program.has("scale"):
             factors *= program.read("scale", row)
-        columns = own.at[:, None] * FACTOR_COLUMNS + lanes(0, FACTOR_COLUMNS).at[None, :]
+        columns = own.at[:, None] * COLUMN_UNIT + lanes(0, COLUMN_UNIT).at[None, :]
         at, exist = program.offset(row) * width + columns, columns < width
         program.write("rescaled", at, exist, program.read("masses", at, exist) * factors[:, None])
 
@@ -32,7 +31,7 @@ def _rescale(program: Program) -> None:
 
 
 def _run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
-    tokens, cut, arrays = call.main.shape[0], Blocks(1, FACTOR_COLUMNS), shaped(call, operands)
+    tokens, cut, arrays = call.main.shape[0], Blocks(1, COLUMN_UNIT), shaped(call, operands)
     return start(
         launch, call, "rescale", _rescale, tokens, cut, arrays, call.results, in_place=True
     )
