@@ -190,7 +190,7 @@ def _gpu_obstacle(ctx: Context, request: Request, cuda: bool) -> str | None:
     if card is None:
         return "the card is unknown; compile on the GPU itself"
     if card.capability < _AMPERE:
-        return f"the kernels need an Ampere card or newer, and this is a {card.name}"
+        return f"the kernels need an Ampere card or newer, and this one is {card.name}"
     return compat.mixed_cards_obstacle()
 
 

@@ -126,6 +126,12 @@ def test_random_layers_give_the_same_bits_every_time(seed):
             assert_same_bits(again, first)
 
 
+def test_a_large_product_may_give_integers():
+    lhs, rhs = jnp.ones((4096, 64), "bfloat16"), jnp.ones((2, 64, 1024), "bfloat16")
+    out = ragged_dot(lhs, rhs, np.array([96, 4000]), preferred_element_type="int32")
+    np.testing.assert_array_equal(out, np.full((4096, 1024), 64, np.int32), strict=True)
+
+
 def test_large_products_get_it_by_default():
     records = jaxfused.explain(mixture_of_experts, **layer((4096,), 512, 512, 4, 8, "bfloat16"))
     assert [record.implementation for record in records].count(HOPPER) == 2

@@ -75,7 +75,9 @@ def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_l
         for work in item:
             covered[work.first : work.end, work.column_block] += 1
             assert work.matrix * height <= work.first <= work.end <= (work.matrix + 1) * height
-            assert [work.start, work.start + work.length] == list(edges[work.matrix :][:2])
+            assert [work.inner_start, work.inner_start + work.length] == list(
+                edges[work.matrix :][:2]
+            )
     assert (covered == 1).all()
     assert lengths == sorted(lengths, reverse=True)
 
@@ -85,7 +87,7 @@ def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_l
 def test_the_clusters_take_every_item_once_and_share_the_work_evenly(items):
     clusters = np.arange(66, dtype=np.int32)[:, None]
     turns = np.arange(items // 66 + 2, dtype=np.int32)
-    is_taken = turns < np.asarray(schedule.turns_of(clusters, np.int32(items), 66))
+    is_taken = turns < np.asarray(schedule.turn_count(clusters, np.int32(items), 66))
     taken = np.asarray(schedule.item_of(clusters, turns, 66))
     assert sorted(taken[is_taken]) == list(range(items))
     loads = np.where(is_taken, items - taken, 0).sum(1)  # Each item is 1 shorter than the last.
@@ -130,7 +132,9 @@ def first_product(rows, inner, outer, groups, dtype="bfloat16", **options):
 
 
 @pytest.mark.internals
-@pytest.mark.parametrize("shape", [(65_536, 2048, 768, 128), (2**20, 7168, 4096, 256)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(65_536, 2048, 768, 128), (2**20, 7168, 4096, 256), (512, 2048, 8192, 8)], ids=str
+)
 def test_it_is_the_default_for_large_products_of_any_size(shape):
     assert first_product(*shape).implementation == HOPPER
 
@@ -143,10 +147,10 @@ def test_it_is_the_default_for_large_products_of_any_size(shape):
             (65_536, 2048, 768, 128, "float32"),
             "bfloat16 and float16, and these factors are float32",
         ),
-        ((65_536, 2044, 768, 128), "whole 16 bytes, and lhs has 2044 columns"),
-        ((65_536, 2048, 772, 128), "whole 16 bytes, and out has 772 columns"),
-        ((512, 2048, 768, 128), "so few rows for each matrix"),
-        ((512, 2048, 768, 2), "so small a product"),
+        ((65_536, 2044, 768, 128), "multiples of 8, and one is 2044"),
+        ((65_536, 2048, 772, 128), "multiples of 8, and one is 772"),
+        ((511, 2048, 8192, 8), "under 64 rows for each matrix"),
+        ((512, 2048, 768, 2), "too small to fill the card"),
     ],
     ids=str,
 )
@@ -156,6 +160,14 @@ def test_explain_says_why_a_product_stays_on_triton(shape, reason):
     assert reason in record.reason
 
 
+@pytest.mark.all_cases
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16", "bool"])
+def test_a_result_that_is_no_float_goes_to_another_back_end(dtype):
+    record = first_product(16_384, 1024, 1024, 8, preferred_element_type=dtype)
+    assert record.implementation != HOPPER
+    assert f"this one gives {dtype}" in record.reason
+
+
 def test_naming_it_for_a_product_that_it_cannot_take():
-    with pytest.raises(ValueError, match=r"mosaic_gpu.*cannot run ragged_dot.*whole 16 bytes"):
+    with pytest.raises(ValueError, match=r"mosaic_gpu.*cannot run ragged_dot.*multiples of 8"):
         first_product(64, 12, 8, 2, implementation=HOPPER)

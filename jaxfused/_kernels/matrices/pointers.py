@@ -42,10 +42,10 @@ _STRIP = 64  # Columns at a time, where an epilogue's loads need registers too.
 
 def multiplying(
     describe: Callable[[Call], Product],
-    around: Callable[[Call, Arrays, Multiply], Arrays] | None = None,
+    custom_run: Callable[[Call, Arrays, Multiply], Arrays] | None = None,
 ) -> Declaration:
     """Declare a step's kernels for all back ends. The arguments are those of `ProductKernels`."""
-    kernels = ProductKernels(describe, around)
+    kernels = ProductKernels(describe, custom_run)
 
     def run(call: Call, operands: Arrays, launch: Launch) -> Arrays:
         return kernels.run(call, shaped(call, operands), functools.partial(_multiply, call, launch))

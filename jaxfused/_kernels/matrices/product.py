@@ -107,7 +107,7 @@ class RowProduct:
     epilogue: Callable[[Block], None]
     results: Types
     transposed: bool = False  # Whether the matrices are stored as (columns, inner).
-    # With this many slots for a token, row `r` is gathered from the left factor's row
+    # How many experts a token has. If this is set, row `r` is gathered from the left factor's row
     # `order[r] // slots`.
     slots: int | None = None
     # Further results, each a float32 for every block of columns and every row.
@@ -165,11 +165,11 @@ class ProductKernels:
 
     describe: Callable[[Call], Product]
     # For a step that does more than run its one product, such as adding up `per_block` results.
-    around: Callable[[Call, Arrays, Multiply], Arrays] | None = None
+    custom_run: Callable[[Call, Arrays, Multiply], Arrays] | None = None
 
     def run(self, call: Call, operands: Arrays, multiply: Multiply) -> Arrays:
-        if self.around:
-            return self.around(call, operands, multiply)
+        if self.custom_run:
+            return self.custom_run(call, operands, multiply)
         return multiply(self.describe(call), operands).results
 
 

@@ -17,7 +17,7 @@ def declines(call: Call) -> str | None:
     if not (call.kernels.cluster_body or call.kernels.hopper):
         return _COVERS
     if not call.card.cluster_blocks:
-        return f"it needs a Hopper card, and this is a {call.card.name}"
+        return f"it needs a Hopper card, and this one is {call.card.name}"
     if jax.__version_info__ < (0, 11, 2):
         return "it needs JAX 0.11.2 or newer"
     if call.kernels.hopper:

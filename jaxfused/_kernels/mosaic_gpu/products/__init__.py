@@ -17,7 +17,7 @@ only once.
 | `multiplying.py` | Its loop on the tensor cores |
 | `epilogue.py` | The `Block` that an epilogue sees |
 | `rows.py` | Moves a block's rows between registers and global memory |
-| `columns.py` | Separates interleaved columns, and merges them |
+| `interleaving.py` | Separates interleaved columns, and merges them |
 
 These files share some words, besides those that `matrices/product.py` explains:
 
@@ -32,5 +32,5 @@ These files share some words, besides those that `matrices/product.py` explains:
 
 Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
 products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy
-engine only on every eighth row, where groups do not start.
+engine only at rows that are multiples of 8, while a group may start at any row.
 """

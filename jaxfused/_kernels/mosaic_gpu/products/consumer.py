@@ -22,7 +22,7 @@ from jaxfused._kernels.mosaic_gpu.products.schedule import Work
 
 
 def _as_rows(product: Product) -> RowProduct:
-    """Once it is multiplied, an outer product is rows whose epilogue only stores them."""
+    """Treat an outer product as a `RowProduct` whose epilogue only stores."""
     if not isinstance(product, OuterProduct):
         return product
 
@@ -69,7 +69,7 @@ class Consumer:
 
     def _wait_for_turn(self, number: jax.Array) -> None:
         if self._plan.ping_pong:
-            # The first warpgroup's first turn is the phase before the barrier's first.
+            # A new barrier passes phase 1 at once, which gives the first warpgroup its first turn.
             phase = (number >> 1 & 1) ^ self._warpgroup ^ 1
             assembly.run(WAIT, barrier=self._ring.turn(self._warpgroup), phase=phase)
 
@@ -92,8 +92,8 @@ class Consumer:
         self._wait_for_turn(number)
         slabs = self._multiplied(plan.slabs, work, first, step)
 
-        def finish(number: int) -> None:
-            slab = Slab(work, slabs[number], rows[number], reordered[number], lane, mover, reader)
+        def finish(which: int) -> None:
+            slab = Slab(work, slabs[which], rows[which], reordered[which], lane, mover, reader)
             Block(self._call, product, arrays, slab).finish()
 
         finish(0)

@@ -1,7 +1,7 @@
 """The block that an epilogue sees on Hopper: one slab of 64 rows, in fragments.
 
-A value for each row or column is a whole fragment too. Its copies are the same register, so they
-cost nothing, and all of an epilogue's arithmetic has one shape and one layout.
+A value for each row or column is a whole fragment too. It repeats one register, so it costs
+nothing, and all of an epilogue's arithmetic has one shape and one layout.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jaxfused._kernels.call import Call
 from jaxfused._kernels.matrices.product import Columns, RowProduct, by_array
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
-from jaxfused._kernels.mosaic_gpu.products import columns as interleaving
+from jaxfused._kernels.mosaic_gpu.products import interleaving
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
 from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Reader, Rows, rounded
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
@@ -26,7 +26,7 @@ from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Scalar
 
 _REGISTERS = range(REGISTERS)
-_SMALL = 2.0**-6  # Below this, three terms of a series are exact to float32.
+_SMALL = 2.0**-6  # Below this, three terms of a series are within 1e-6 of the result.
 
 _STORE_PER_ROW = """
     .reg .pred exists;

@@ -32,7 +32,7 @@ from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS
 from jaxfused._kernels.mosaic_gpu.products.schedule import Schedule, Work
 from jaxfused._kernels.tiles.tiling import ceil_div
 
-# A multiprocessor's registers allow this many for three threads, one from each warpgroup.
+# One thread from each of the three warpgroups may have this many registers in all.
 _REGISTERS = 504
 
 
@@ -67,7 +67,7 @@ def _launch(
     clusters = min(call.card.multiprocessors // CLUSTER, blocks.table.shape[0])
     names, dtype = [*operands, *results], call.main.dtype
 
-    # An outer product's loader holds two steps' token numbers, which would spill from 40.
+    # An outer product's loader holds two steps' token numbers, which would spill with 40 registers.
     loading_registers = 56 if isinstance(product, OuterProduct) else 40
     # A stage is full once the warp that starts the copy engine has arrived, and with it each of the
     # loader's 128 threads if they copy too.
@@ -140,5 +140,5 @@ def _over_work(
         take(work, step, number)
         return following, step + steps_of(work.length)
 
-    turns, zero = schedule.turns_of(cluster, arrays["items"].ref[0], clusters), jnp.int32(0)
+    turns, zero = schedule.turn_count(cluster, arrays["items"].ref[0], clusters), jnp.int32(0)
     return lax.fori_loop(0, turns, turn, (read(zero), zero))[1]

@@ -117,7 +117,7 @@ class Loader:
         return boxes
 
     def _load_outer(self, product: OuterProduct, work: Work, first_step: jax.Array) -> None:
-        plan, stop = self._plan, work.start + work.length
+        plan, stop = self._plan, work.inner_start + work.length
         down, across = outer_factors(product)
         # For each factor: its first column, its first row in the stage, and how many columns.
         windows = {
@@ -140,7 +140,7 @@ class Loader:
             return [] if product.slots is None else self._rows(row, stop, BOX, product.slots)
 
         def load_step(number: Index, tokens: list[jax.Array]) -> list[jax.Array]:
-            row = work.start + number * BOX
+            row = work.inner_start + number * BOX
             next_tokens = tokens_from(row + BOX)  # They arrive while this step waits for its stage.
             stage = self._ring.acquire(first_step + number)
 
@@ -160,7 +160,7 @@ class Loader:
             self._arrive(stage)
             return next_tokens
 
-        lax.fori_loop(0, steps_of(work.length), load_step, tokens_from(work.start))
+        lax.fori_loop(0, steps_of(work.length), load_step, tokens_from(work.inner_start))
 
     def _rows(
         self, first: jax.Array, end: jax.Array, count: int, slots: int | None = None

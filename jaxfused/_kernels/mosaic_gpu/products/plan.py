@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jaxfused._kernels.call import Call
@@ -33,10 +32,11 @@ class Shape(NamedTuple):
 
 
 def shape_of(call: Call, product: Product) -> Shape:
-    groups = call.operands["edges"].size - 1 if "edges" in call.operands else 1
     if isinstance(product, OuterProduct):
-        _, height, width = product.out.shape
+        groups, height, width = product.out.shape
         return Shape(groups, groups * height, width)
+    right = call.operands[product.terms[0].rights[0].name]
+    groups = right.shape[0] if right.ndim == 3 else 1
     return Shape(groups, product.rows(call.operands), product.columns)
 
 
@@ -74,7 +74,7 @@ _STEP_COSTS = {
     Plan(128, 192, ping_pong=True): 1.03,
     Plan(128, 128, ping_pong=True): 1.13,
 }
-# Without ping-pong the tensor cores wait for the epilogue, for about so many steps.
+# Without ping-pong the tensor cores wait for the epilogue, for about this many steps.
 _SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
 
 
@@ -99,7 +99,7 @@ def for_product(call: Call, product: Product) -> Plan:
 
 
 def _for_outer(product: OuterProduct) -> Plan:
-    """A wide block and a high one are equally fast, so the one that overhangs less is taken."""
+    """Wide and tall blocks are equally fast, so take those that waste less past the edges."""
     _, height, width = product.out.shape
 
     def cost(plan: Plan) -> float:
@@ -108,39 +108,45 @@ def _for_outer(product: OuterProduct) -> Plan:
         return rows * (width + -width % plan.columns)
 
     # Only the copy engine can serve two programs, so the gathered factor is not the shared one.
-    # On a tie, the shared factor is the larger part of a step.
-    wide, high = (Plan(*size, shares_left=product.transposed) for size in ((128, 256), (256, 128)))
-    return min((high, wide) if product.transposed else (wide, high), key=cost)
+    # On a tie, take the block that shares its larger factor.
+    wide, tall = (Plan(*size, shares_left=product.transposed) for size in ((128, 256), (256, 128)))
+    return min((tall, wide) if product.transposed else (wide, tall), key=cost)
 
 
 def declines(call: Call, product: Product) -> str | None:
     """Why these kernels cannot run the product, or None if they can."""
     if call.main.dtype not in (jnp.bfloat16, jnp.float16):
         return f"its products take bfloat16 and float16, and these factors are {call.main.dtype}"
-    for name, width in _widths(call, product).items():
+    results = [product.out] if isinstance(product, OuterProduct) else product.results.values()
+    for result in results:
+        if not jnp.issubdtype(result.dtype, jnp.floating):
+            return f"its products give floats, and this one gives {result.dtype}"
+    for width in _widths(call, product):
         if width % _PIECE:
-            return f"the copy engine takes rows of whole 16 bytes, and {name} has {width} columns"
+            return f"its products need widths that are multiples of {_PIECE}, and one is {width}"
     if shape_of(call, product).rows >= 2**30:
         return "its products take fewer than 2^30 rows"
     return None
 
 
-def _widths(call: Call, product: Product) -> dict[str, int]:
+def _widths(call: Call, product: Product) -> list[int]:
     """The row length of every array that moves in 16-byte pieces."""
     if isinstance(product, OuterProduct):
-        return {f"the {side} factor": call.operands[side].shape[1] for side in ("left", "right")}
-    types: dict[str, jax.ShapeDtypeStruct] = dict(product.results)
+        return [call.operands[side].shape[1] for side in ("left", "right")]
+    arrays = list(product.results.values())
     for left, rights in product.terms:
-        types |= {name: call.operands[name] for name in (left, *(right.name for right in rights))}
-    return {name: type_.shape[-1] for name, type_ in types.items()}
+        arrays += [call.operands[name] for name in (left, *(right.name for right in rights))]
+    return [array.shape[-1] for array in arrays]
 
 
 def discourages(call: Call, product: Product) -> str | None:
     """Why Triton is the better default for a product that these kernels can run, if it is."""
     shape = shape_of(call, product)
     if shape.rows < BOX * shape.groups:
-        return "with so few rows for each matrix, Triton's low blocks read the matrices as fast"
+        if isinstance(product, OuterProduct):
+            return f"the matrices have under {BOX} rows, and it multiplies that many at once"
+        return f"with under {BOX} rows for each matrix, Triton is as fast"
     blocks = ceil_div(shape.rows, 128) * ceil_div(shape.columns, 128)
     if blocks < call.card.multiprocessors:
-        return "Triton's small blocks spread so small a product over more of the card"
+        return "the product is too small to fill the card with its blocks"
     return None

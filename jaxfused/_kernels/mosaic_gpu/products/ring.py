@@ -105,6 +105,6 @@ class Ring:
     def acquire(self, step: jax.Array) -> jax.Array:
         """Wait until the stage of a step may be filled, and return it."""
         stage, phase = self.position(step)
-        # A new barrier counts as having completed the phase before its first.
+        # The first time round, this waits for phase 1, which a new barrier passes at once.
         assembly.run(WAIT, barrier=self.empty(stage), phase=phase ^ 1)
         return stage

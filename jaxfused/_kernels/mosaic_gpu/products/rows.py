@@ -63,8 +63,8 @@ stored:
 class Rows(NamedTuple):
     """Where a thread's rows lie in an array. A row that does not exist is -1."""
 
-    in_fragment: Sequence[jax.Array]  # The two of which it has columns in a fragment.
-    in_lines: Sequence[jax.Array]  # The four of which it moves 16 bytes.
+    in_fragment: Sequence[jax.Array]  # The two rows that it holds in a fragment.
+    in_lines: Sequence[jax.Array]  # The four rows that it copies 16 bytes of.
     first: jax.Array | None  # The first of the warp's, if they are consecutive.
     end: jax.Array
 
@@ -89,7 +89,7 @@ def _vector(name: str, number: int) -> str:
 
 
 def _row_address(array: Memory, row: str) -> str:
-    """Sets `at` from `base`. The product has 64 bits, so an array may have any size."""
+    """Sets `at` from `base`. The offset has 64 bits, so an array may have any size."""
     row_bytes = array.ref.shape[-1] * array.ref.dtype.itemsize
     return f"mad.wide.u32 at, {row}, {row_bytes}, base;"
 
@@ -210,7 +210,7 @@ class Mover:
         )
 
     def request(self, array: Memory, rows: Rows, column: Index) -> list[jax.Array]:
-        """Start to read 64 columns, for `receive`. Entries that do not exist repeat others."""
+        """Start to read 64 columns, for `receive`. Rows and columns out of range are clamped."""
         lines = [".reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
         for row in range(4):
             lines.append(_row_address(array, f"$rows{row}"))

@@ -1,9 +1,9 @@
 """Lists the blocks of each program, in jnp, since the groups' sizes are traced.
 
-The list has an item for each cluster's turn, and is dealt to the clusters back and forth. An
-item's two blocks are neighbours that share a factor. Where a group has an odd number of such
-neighbours, the blocks left over pair up among themselves, and each loads its own factors. So no
-program idles at the end of a group.
+The list has an item for each cluster's turn. It is dealt to the clusters in rounds, and every
+second round goes in reverse. An item's two blocks are neighbours that share a factor. Where a group
+has an odd number of such neighbours, the blocks left over pair up among themselves, and each loads
+its own factors. So at most one program idles at the end of a group.
 """
 
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from jaxfused._kernels.mosaic_gpu.products.plan import CLUSTER, Plan
 from jaxfused._kernels.tiles.tiling import ceil_div
 from jaxfused._kernels.types import Index
 
-# Blocks that take their turns before the list moves on to the next shared factor. Those that run
-# at one time then find both of their factors in the L2 cache.
+# This many consecutive blocks share a factor before the list moves on. The blocks that run at one
+# time then find both of their factors in the L2 cache.
 _BAND = 16
 
 
@@ -29,7 +29,7 @@ class Work(NamedTuple):
     end: jax.Array
     column_block: jax.Array
     matrix: jax.Array  # -1 if it has none.
-    start: jax.Array  # For an outer product, the first of its group's rows.
+    inner_start: jax.Array  # For an outer product, the first of its group's rows.
     length: jax.Array  # Of the inner axis.
     is_shared: jax.Array  # Whether its peer in the cluster needs one of the same factors.
 
@@ -48,7 +48,8 @@ def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
     return turn * clusters + jnp.where(turn & 1 == 0, cluster, clusters - 1 - cluster)
 
 
-def turns_of(cluster: Index, items: jax.Array, clusters: int) -> jax.Array:
+def turn_count(cluster: Index, items: jax.Array, clusters: int) -> jax.Array:
+    """How many items a cluster takes."""
     whole_rounds = lax.div(items, jnp.int32(clusters))
     return whole_rounds + (item_of(cluster, whole_rounds, clusters) < items).astype(jnp.int32)
 
@@ -113,13 +114,13 @@ def for_rows(
 
 def for_outer(plan: Plan, edges: jax.Array, height: int, width: int) -> Schedule:
     """For an `OuterProduct`, whose results of `height` rows lie below one another."""
-    turns = groups.largest_first(edges)
+    by_size = groups.largest_first(edges)
     down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
     paired, other = (across, down) if plan.shares_left else (down, across)
-    each = jnp.full(turns.group.size, paired, jnp.int32)
+    each = jnp.full(by_size.group.size, paired, jnp.int32)
     count, at = _places(each, other, each.size * down * across)
     row, column = (at.other, at.paired) if plan.shares_left else (at.paired, at.other)
-    start, stop, matrix = (field[at.group] for field in turns)
+    start, stop, matrix = (field[at.group] for field in by_size)
     first = matrix * height + row * plan.rows
     end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, (matrix + 1) * height))
     return Schedule(count, _table(first, end, column, matrix, start, stop - start, at.is_shared))

@@ -1,8 +1,8 @@
 """Separates a fragment's even and odd columns, and merges them again.
 
 A thread's two neighbouring registers are an even and an odd column. Once those are separated, the
-four lanes of a row hold every fourth column each, and trade values to hold neighbours again. Each
-of two shuffles lets every lane send one of two registers and receive one.
+four lanes of a row hold every fourth column each, and trade values to hold neighbours again. That
+takes two shuffles. In each, a lane sends one register and receives one.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
 from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
 
-# A thread's parts of a fragment: each 8 columns, and in those each of its two rows.
+# A part of a fragment says which 8 columns it is in, and which of the thread's two rows.
 _PARTS = [(piece, half) for piece in range(REGISTERS // 4) for half in range(2)]
 
 
@@ -57,7 +57,7 @@ def separated(left: jax.Array, right: jax.Array, lane: jax.Array) -> list[jax.Ar
 def merged(even: jax.Array, odd: jax.Array, array: Memory, lane: jax.Array) -> Sequence[jax.Array]:
     """The inverse of `separated`, as the registers of two fragments that are rounded for `array`.
 
-    Once it is rounded, an even column shares a register with its odd one, which halves the trades.
+    Rounding first packs each even and odd pair into one register, which halves the shuffles.
     """
     lines, rounding = [".reg .b32 x, y, pair<2>;"], f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
     for piece, half in _PARTS:
