@@ -5,7 +5,7 @@ need one value to show and not a certain combination, so the default suite runs 
 
 1. Each back end gets a few cases in which every entry of every list appears at least once. A
    test with 9 options and 3 dtypes runs 9 of its 27 cases on a back end.
-2. `pallas_triton`, where it is not the default, gets one case, since it runs the kernels that
+2. `pallas_triton` gets one case if `triton` is installed too, since it runs the kernels that
    `triton` has just run.
 3. A test that is marked `all_cases` keeps its whole grid, and a case that is marked `exhaustive`
    is left out.

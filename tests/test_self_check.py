@@ -15,7 +15,7 @@ def test_every_op_passes():
     passed = {line.split()[0]: line for line in output.splitlines() if line.endswith(" ok")}
     ops = {name for name in jaxfused.__all__ if name.islower()} - {"explain", "fuse"}
     assert set(passed) == {"cross_entropy" if op.startswith("softmax_cross") else op for op in ops}
-    assert (DEFAULT if ON_GPU else "xla") in passed["top_k_routing"]
+    assert (DEFAULT if ON_GPU else "xla") in passed["rms_norm"]
     assert output.splitlines()[1].startswith("No kernels: the kernels need an NVIDIA") != ON_GPU
 
 

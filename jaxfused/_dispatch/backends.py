@@ -41,7 +41,7 @@ class Backend:
 
 
 # The fastest comes first. The two Triton back ends run the same kernels. `triton` is measured
-# faster on products, LayerNorm and wide rows, and within a few percent on the rest.
+# faster on products, norms and wide rows. A kernel that it compiles worse says `prefers_pallas`.
 BACKENDS = {
     "mosaic_gpu": Backend(
         "mosaic_gpu.backend",
@@ -87,15 +87,21 @@ def fault(name: str, error: Exception) -> str:
     return f"{name} failed with {type(error).__name__}: {first_line}"
 
 
+def _fastest_first(call: Call) -> list[str]:
+    names = [name for name, backend in BACKENDS.items() if backend.needs_gpu]
+    if call.kernels.prefers_pallas(call):
+        names.sort(key=lambda name: name == "triton")
+    return names
+
+
 def lower_fastest(call: Call, lower: Callable[[str], Lowered]) -> Choice[Lowered]:
     """Lower a call for a GPU with the first back end that suits it and works."""
     if reason := call.kernels.discourages(call):
         return Choice("xla", reason)
     reasons: list[str] = []  # Why faster back ends did not take the call.
     missing: list[str] = []
-    for name, backend in BACKENDS.items():
-        if not backend.needs_gpu:
-            continue
+    for name in _fastest_first(call):
+        backend = BACKENDS[name]
         if objection := backend.declines(call) or backend.discourages(call):
             # Most row kernels never suit Mosaic GPU, but a user of Hopper expects its products.
             if call.kernels.hopper and call.card.capability == _HOPPER:

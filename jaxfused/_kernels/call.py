@@ -30,6 +30,10 @@ def _never(call: "Call") -> None:
     return None
 
 
+def always(call: "Call") -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Declaration:
     """All that the shared code knows about an op's kernels. `row_kernel` makes one."""
@@ -40,6 +44,8 @@ class Declaration:
     # run it, and why XLA runs it faster.
     declines: Callable[..., str | None] = _never
     discourages: Callable[..., str | None] = _never
+    # Whether Pallas compiles the call to faster code than jax-triton does.
+    prefers_pallas: Callable[..., bool | None] = _never
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
     clusters_from: "Callable[[RowCall], int] | None" = None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.support import abstract_h100, assert_close, readable
+from tests.support import TRITON_BACKENDS, abstract_h100, assert_close, readable
 
 
 def floats(tree):
@@ -78,6 +78,12 @@ def launches(text):
 
 def ran(records):
     return [(record.op, record.implementation) for record in records]
+
+
+def ran_on_triton(records):
+    """The ops of the records, all of which must have got one of the two Triton back ends."""
+    assert {record.implementation for record in records} <= set(TRITON_BACKENDS), records
+    return [record.op for record in records]
 
 
 def both_directions_on(op, implementation):

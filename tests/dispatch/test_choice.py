@@ -20,7 +20,14 @@ from tests.dispatch.programs import (
     lower_for_h100,
     ran,
 )
-from tests.support import DEFAULT, abstract_h100, needs_jax_for_clusters, normal, readable
+from tests.support import (
+    DEFAULT,
+    TRITON_BACKENDS,
+    abstract_h100,
+    needs_jax_for_clusters,
+    normal,
+    readable,
+)
 
 X = normal((4, 24))
 WIDE = jax.ShapeDtypeStruct((256, 131072), np.float32)
@@ -133,6 +140,27 @@ def test_a_version_number_alone_turns_nothing_off(monkeypatch):
         assert ran(jaxfused.explain(softmax_on(None), X)) == before[0] == [("softmax", DEFAULT)]
         if before[1] == [("softmax", "mosaic_gpu")]:
             assert ran(jaxfused.explain(softmax_on(None), WIDE)) == before[1]
+
+
+@pytest.mark.internals
+@pytest.mark.all_cases
+@pytest.mark.parametrize(
+    ("op", "shape", "prefers_pallas"),
+    [
+        (jaxfused.softmax, (4096, 77), True),
+        (jaxfused.softmax, (4096, 80), False),
+        (jaxfused.softmax, (4096, 4097), False),
+        (lambda x: jaxfused.log_softmax(x, axis=1), (8, 512, 256), True),
+        (lambda x: jaxfused.top_k(x, 8), (8, 32_000), True),
+        (lambda x: jaxfused.top_k_routing(x, 8), (4096, 256), True),
+        (lambda x: jaxfused.sample(jax.random.key(0), x), (8, 32_000), True),
+        (jaxfused.rms_norm, (4096, 77), False),
+    ],
+)
+def test_pallas_comes_first_where_it_compiles_faster_code(op, shape, prefers_pallas):
+    with abstract_h100():
+        [record] = jaxfused.explain(op, jax.ShapeDtypeStruct(shape, "bfloat16"))
+    assert record.implementation == TRITON_BACKENDS[-1 if prefers_pallas else 0]
 
 
 @needs_jax_for_clusters

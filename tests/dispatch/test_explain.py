@@ -9,7 +9,7 @@ import pytest
 
 import jaxfused
 from tests.dispatch.ops import DIFFERENTIABLE, OPS, for_typical
-from tests.dispatch.programs import both_directions_on, fused_program, ran
+from tests.dispatch.programs import fused_program, ran, ran_on_triton
 from tests.support import DEFAULT, KERNEL, ON_GPU, abstract_h100, normal
 
 pytestmark = pytest.mark.internals
@@ -30,7 +30,7 @@ def names(records):
 def test_forward_and_backward_records(op):
     with abstract_h100():
         records = jaxfused.explain(fused_program(op, None), *op.inputs())
-    assert ran(records) == both_directions_on(op, DEFAULT)
+    assert ran_on_triton(records) == list(op.directions)
 
 
 @for_typical(DIFFERENTIABLE)

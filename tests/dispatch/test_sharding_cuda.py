@@ -35,9 +35,10 @@ from tests.dispatch.programs import (
     launches,
     lower_for,
     ran,
+    ran_on_triton,
     with_gradients,
 )
-from tests.support import DEFAULT, abstract_h100
+from tests.support import abstract_h100
 
 
 def largest_array(launch):
@@ -61,7 +62,7 @@ def test_each_kernel_gets_one_shard(op, manual):
     shard = tuple(SIZES[axis] // MESH_SHAPE.get(ROWS.get(axis), 1) for axis in op.axes[0])
 
     records = explain_on_h100s(op, program, EXPLICIT, ROWS)
-    assert ran(records) == both_directions_on(op, DEFAULT)
+    assert ran_on_triton(records) == list(op.directions)
     assert records[0].shape == shard
 
     with jax.sharding.use_abstract_mesh(mesh):
@@ -80,7 +81,7 @@ def test_an_abstract_auto_mesh_gets_xla_and_a_reason(op):
 def test_an_abstract_explicit_mesh_with_the_switch_on(monkeypatch):
     monkeypatch.setenv("JAXFUSED_PARTITION", "1")
     op = BY_ID["log_softmax"]
-    assert ran(explain_on_h100s(op, op.call(None), EXPLICIT, ROWS)) == [(op.name, DEFAULT)]
+    assert ran_on_triton(explain_on_h100s(op, op.call(None), EXPLICIT, ROWS)) == [op.name]
 
 
 def test_arrays_on_real_devices_under_an_abstract_h100():
@@ -88,7 +89,7 @@ def test_arrays_on_real_devices_under_an_abstract_h100():
     inputs = sharded_inputs(op, cpu_mesh(EXPLICIT), ROWS)
     with abstract_h100():
         records = jaxfused.explain(fused_program(op, None), *inputs)
-    assert ran(records) == both_directions_on(op, DEFAULT)
+    assert ran_on_triton(records) == list(op.directions)
     assert records[0].shape == (2, 5, 12)
     assert "adds an all-reduce of dscale over 8 devices" in records[1].reason
 
@@ -97,7 +98,7 @@ def test_arrays_on_real_devices_under_an_abstract_h100():
 def test_split_rows_get_kernels_and_no_gathering_is_called_the_fastest(op):
     program, mesh = fused_program(op, None), h100_mesh(EXPLICIT)
     records = explain_on_h100s(op, program, EXPLICIT, COLUMNS)
-    assert set(ran(records)) == set(both_directions_on(op, DEFAULT))
+    assert set(ran_on_triton(records)) == set(op.directions)
     assert "over 2 devices along 'model'" in records[0].reason
     assert not any("gather" in r.reason and "fastest" in r.reason for r in records)
 

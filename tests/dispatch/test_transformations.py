@@ -15,10 +15,11 @@ from tests.dispatch.programs import (
     fused_program,
     launches,
     ran,
+    ran_on_triton,
     stack,
     with_gradients,
 )
-from tests.support import DEFAULT, KERNEL, abstract_h100, assert_close, cuda_kernels, normal
+from tests.support import KERNEL, abstract_h100, assert_close, cuda_kernels, normal
 
 pytestmark = pytest.mark.usefixtures("exact_products")
 
@@ -55,8 +56,7 @@ def test_backward_kernel_survives(op, wrap):
     inputs = stack([op.inputs()] * 3) if wrap is scanned else op.inputs()
     with abstract_h100():
         records = jaxfused.explain(with_gradients(op, wrap(op.call(None))), *inputs)
-    assert {record.implementation for record in records} == {DEFAULT}
-    assert set(ran(records)) >= set(both_directions_on(op, DEFAULT))
+    assert set(ran_on_triton(records)) >= set(op.directions)
 
 
 @for_typical(FUNCTIONS)

@@ -46,7 +46,8 @@ def test_every_step_is_a_kernel(name, dtype, implementation):
     op, arguments = CALLS[name]
     records = explained(op, arguments(dtype=dtype), implementation)
     assert len(records) >= 2
-    assert {record.implementation for record in records} == {DEFAULT}
+    allowed = {implementation} if implementation else set(TRITON_BACKENDS)
+    assert {record.implementation for record in records} <= allowed
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)

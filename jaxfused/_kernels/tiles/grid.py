@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ def row_kernel(
     body: Callable[..., None],
     tiling: Callable[[RowCall], Tiling],
     clusters_from: Callable[[RowCall], int] | None = None,
-    **limits: Callable[[RowCall], str | None],
+    **limits: Callable[[RowCall], Any],
 ) -> Declaration:
     """Declare a body, which gets a tile and its op's options by keyword.
 
@@ -34,7 +34,7 @@ def row_kernel(
         body: What to compute.
         tiling: How to cut a call into programs.
         clusters_from: The width from which clusters are faster, if the body suits them.
-        **limits: `declines` and `discourages`, as in `Declaration`.
+        **limits: `declines`, `discourages` and `prefers_pallas`, as in `Declaration`.
     """
 
     def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:

@@ -110,4 +110,6 @@ def _forward_tiling(call: RowCall) -> tiling.Tiling:
 
 
 FORWARD = row_kernel(forward, _forward_tiling)
-BACKWARD = row_kernel(backward, tiling.for_mapping)
+BACKWARD = row_kernel(
+    backward, tiling.for_mapping, prefers_pallas=lambda call: call.width % tiling.VECTOR != 0
+)

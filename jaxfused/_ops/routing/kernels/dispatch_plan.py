@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays, Declaration, RowCall
+from jaxfused._kernels.call import Arrays, Declaration, RowCall, always
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine, loop
 from jaxfused._kernels.tiles.rows import iota
@@ -139,4 +139,4 @@ def _declines(call: RowCall) -> str | None:
     return None
 
 
-SORT = Declaration(run, _declines)
+SORT = Declaration(run, _declines, prefers_pallas=always)

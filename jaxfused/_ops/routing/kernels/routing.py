@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays, RowCall
+from jaxfused._kernels.call import Arrays, RowCall, always
 from jaxfused._kernels.tiles.grid import row_kernel
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import FAST_RECIPROCAL, loop, masked
@@ -167,5 +167,7 @@ def _discourages(call: RowCall) -> str | None:
     return None if "replay" in call.operands else selection.too_many_rounds(call)
 
 
-FORWARD = row_kernel(forward, _tiling, declines=_declines, discourages=_discourages)
+FORWARD = row_kernel(
+    forward, _tiling, declines=_declines, discourages=_discourages, prefers_pallas=always
+)
 BACKWARD = row_kernel(backward, _tiling, declines=_declines)

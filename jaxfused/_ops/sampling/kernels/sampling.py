@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._kernels.call import Arrays, Declaration, RowCall, Types
+from jaxfused._kernels.call import Arrays, Declaration, RowCall, Types, always
 from jaxfused._kernels.tiles.grid import program_number
 from jaxfused._kernels.tiles.layout import divide
 from jaxfused._kernels.tiles.machine import Kernel, Launch, Machine
@@ -257,4 +257,4 @@ def _declines(call: RowCall) -> str | None:
     return None
 
 
-SAMPLE = Declaration(run, _declines)
+SAMPLE = Declaration(run, _declines, prefers_pallas=always)

@@ -185,5 +185,13 @@ def _tiling(call: RowCall, held: int) -> Tiling:
     return with_bands(call, tiling, window, most=4 if heavy and not call.sums.names else 2)
 
 
+def _recomputes(call: RowCall) -> bool:
+    return "y" not in call.operands
+
+
 FORWARD = row_kernel(forward, lambda call: _tiling(call, held=1))
-BACKWARD = row_kernel(backward, lambda call: _tiling(call, held=2 if "y" in call.operands else 3))
+BACKWARD = row_kernel(
+    backward,
+    lambda call: _tiling(call, held=3 if _recomputes(call) else 2),
+    prefers_pallas=_recomputes,
+)

@@ -6,10 +6,10 @@ The forward kernel reads one array of the input's size and writes one. The backw
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays
+from jaxfused._kernels.call import Arrays, RowCall
 from jaxfused._kernels.language import Chunk, MaskedOperand, Tile
 from jaxfused._kernels.tiles.grid import row_kernel
-from jaxfused._kernels.tiles.tiling import VECTOR, clusters_from, for_normalising
+from jaxfused._kernels.tiles.tiling import SHORT, VECTOR, clusters_from, for_normalising
 
 
 def _where_visible(tile: Tile, chunk: Chunk, values: jax.Array, fill: float) -> jax.Array:
@@ -49,10 +49,21 @@ def backward(tile: Tile, log: bool, approximate: bool) -> None:
     tile.store(results)
 
 
+def _has_scattered_loads(call: RowCall) -> bool:
+    """Whether the rows lie along a middle axis, or are short and no whole number of vectors."""
+    return bool(call.strided or (call.width <= SHORT and call.width % VECTOR))
+
+
 # Clusters take over where rows in registers leave room for too few programs.
 FORWARD = row_kernel(
     forward,
     for_normalising,
     lambda call: clusters_from(call, 12289 if call.width % VECTOR else 16385),
+    prefers_pallas=_has_scattered_loads,
 )
-BACKWARD = row_kernel(backward, lambda call: for_normalising(call, held=2), lambda call: 12289)
+BACKWARD = row_kernel(
+    backward,
+    lambda call: for_normalising(call, held=2),
+    lambda call: 12289,
+    prefers_pallas=_has_scattered_loads,
+)

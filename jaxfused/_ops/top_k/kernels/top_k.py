@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import FLOATS, Arrays, Declaration, RowCall
+from jaxfused._kernels.call import FLOATS, Arrays, Declaration, RowCall, always
 from jaxfused._kernels.tiles.grid import row_kernel
 from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.rows import below, iota
@@ -77,5 +77,5 @@ def _discourages_backward(call: RowCall) -> str | None:
     return f"XLA's scatter is the default for k above {wide_top_k.MOST_K}" if too_many else None
 
 
-FORWARD = Declaration(_run, _declines, _discourages)
+FORWARD = Declaration(_run, _declines, _discourages, prefers_pallas=always)
 BACKWARD = Declaration(_run_backward, _declines, _discourages_backward)
