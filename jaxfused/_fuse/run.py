@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 
@@ -18,8 +19,7 @@ from jaxfused._fuse.plan import BODIES, Plan, Step
 from jaxfused._fuse.replacement import Operand, Replacement, rearranged
 
 # A user wants the line that calls a framework's layer, and not a line inside that layer.
-_FRAMEWORKS = {"jax", "flax", "haiku", "equinox", "optax", "qwix", "jaxtyping"}
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAMEWORKS = ("jaxfused", "jax", "flax", "haiku", "equinox", "optax", "qwix", "jaxtyping")
 _PYTHON = sysconfig.get_path("stdlib")
 
 
@@ -119,9 +119,10 @@ def _line_of(source: SourceInfo) -> str:
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    _, is_installed, inside = file.rpartition(f"-packages{os.sep}")
-    if file.startswith(_OURS):
-        return False
-    if is_installed:
-        return inside.split(os.sep)[0] not in _FRAMEWORKS
-    return not file.startswith(_PYTHON)
+    # A framework may be installed anywhere, so only its imported module knows its folder.
+    for name in _FRAMEWORKS:
+        for folder in getattr(sys.modules.get(name), "__path__", ()):
+            if file.startswith(folder + os.sep):
+                return False
+    # Installed packages may lie inside Python's own folder.
+    return f"-packages{os.sep}" in file or not file.startswith(_PYTHON)

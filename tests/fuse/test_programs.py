@@ -1,6 +1,8 @@
 """What surrounds a replacement: control flow, state, effects, meshes and odd arguments."""
 
+import importlib.util
 import inspect
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -222,6 +224,16 @@ def test_explain_names_the_users_line_in_both_directions():
     lines = [record.reason.partition("; replaces ")[2] for record in records]
     forward = [f"test_programs.py:{first + n}" if n else "" for n in (3, 4, 0, 5)]
     assert lines == forward + forward[::-1]
+
+
+def test_explain_skips_a_framework_that_is_outside_site_packages(tmp_path, monkeypatch):
+    (file := tmp_path / "__init__.py").write_text("import jax\nnorm = lambda x: jax.nn.softmax(x)")
+    spec = importlib.util.spec_from_file_location("equinox", file)
+    framework = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(framework)
+    monkeypatch.setitem(sys.modules, "equinox", framework)
+    [record] = jaxfused.explain(jaxfused.fuse(lambda x: framework.norm(x)), X)
+    assert "; replaces test_programs.py:" in record.reason
 
 
 def mesh_of(kind):
