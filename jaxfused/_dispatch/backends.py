@@ -40,8 +40,8 @@ class Backend:
         return importlib.import_module(f"jaxfused._kernels.{self.module}")
 
 
-# The fastest comes first. The two Triton back ends run the same kernels. `triton` is measured
-# faster on products, norms and wide rows. A kernel that it compiles worse says `prefers_pallas`.
+# The fastest comes first. The two Triton back ends run the same kernels. `triton` is faster on
+# the experts' products, norms and wide rows. A kernel that is slower on it sets `prefers_pallas`.
 BACKENDS = {
     "mosaic_gpu": Backend(
         "mosaic_gpu.backend",
@@ -90,7 +90,8 @@ def fault(name: str, error: Exception) -> str:
 def _fastest_first(call: Call) -> list[str]:
     names = [name for name, backend in BACKENDS.items() if backend.needs_gpu]
     if call.kernels.prefers_pallas(call):
-        names.sort(key=lambda name: name == "triton")
+        names.remove("triton")
+        names.append("triton")
     return names
 
 

@@ -26,8 +26,12 @@ class Unusable(Exception):
     """A back end knows that it cannot work here. The message is for the user."""
 
 
-def _never(call: "Call") -> None:
+def no_reason(call: "Call") -> None:
     return None
+
+
+def never(call: "Call") -> bool:
+    return False
 
 
 def always(call: "Call") -> bool:
@@ -42,10 +46,10 @@ class Declaration:
     run: Callable[..., Arrays]
     # These take the op's own kind of call. They say, in words for the user, why the kernels cannot
     # run it, and why XLA runs it faster.
-    declines: Callable[..., str | None] = _never
-    discourages: Callable[..., str | None] = _never
+    declines: Callable[..., str | None] = no_reason
+    discourages: Callable[..., str | None] = no_reason
     # Whether Pallas compiles the call to faster code than jax-triton does.
-    prefers_pallas: Callable[..., bool | None] = _never
+    prefers_pallas: Callable[..., bool] = never
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None
     clusters_from: "Callable[[RowCall], int] | None" = None

@@ -163,6 +163,28 @@ def test_pallas_comes_first_where_it_compiles_faster_code(op, shape, prefers_pal
     assert record.implementation == TRITON_BACKENDS[-1 if prefers_pallas else 0]
 
 
+def cross_entropy(x):
+    return jaxfused.softmax_cross_entropy_with_integer_labels(x, np.zeros(len(x), np.int32))
+
+
+@pytest.mark.all_cases
+@pytest.mark.parametrize(
+    ("op", "width", "prefers_pallas"),
+    [
+        (cross_entropy, 1001, True),
+        (cross_entropy, 1000, False),
+        (lambda x: jaxfused.masked_softmax(x, softcap=5.0), 256, True),
+        (jaxfused.masked_softmax, 256, False),
+    ],
+)
+def test_a_backward_pass_alone_may_prefer_pallas(op, width, prefers_pallas):
+    x = jax.ShapeDtypeStruct((256, width), "float32")
+    with abstract_h100():
+        forward, backward = jaxfused.explain(jax.value_and_grad(lambda x: op(x).sum()), x)
+    assert forward.implementation == DEFAULT
+    assert backward.implementation == TRITON_BACKENDS[-1 if prefers_pallas else 0]
+
+
 @needs_jax_for_clusters
 @pytest.mark.parametrize("op", [jaxfused.softmax, jaxfused.log_softmax, jaxfused.rms_norm])
 @pytest.mark.parametrize(

@@ -7,6 +7,6 @@ from tests.support import ON_GPU
 
 @pytest.fixture(autouse=True)
 def _products_as_on_a_cpu(request):
-    """A GPU would round other factors to TF32 in the two programs that a test compares."""
+    """By default a GPU rounds factors to TF32, and two equal programs may round differently."""
     if ON_GPU:
         request.getfixturevalue("exact_products")

@@ -75,9 +75,8 @@ def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_l
         for work in item:
             covered[work.first : work.end, work.column_block] += 1
             assert work.matrix * height <= work.first <= work.end <= (work.matrix + 1) * height
-            assert [work.inner_start, work.inner_start + work.length] == list(
-                edges[work.matrix :][:2]
-            )
+            assert work.inner_start == edges[work.matrix]
+            assert work.inner_start + work.length == edges[work.matrix + 1]
     assert (covered == 1).all()
     assert lengths == sorted(lengths, reverse=True)
 

@@ -46,8 +46,10 @@ def test_every_step_is_a_kernel(name, dtype, implementation):
     op, arguments = CALLS[name]
     records = explained(op, arguments(dtype=dtype), implementation)
     assert len(records) >= 2
-    allowed = {implementation} if implementation else set(TRITON_BACKENDS)
-    assert {record.implementation for record in records} <= allowed
+    for record in records:
+        is_the_sort = record.op.startswith("mixture_of_experts") and len(record.shape) == 1
+        default = TRITON_BACKENDS[-1] if is_the_sort else DEFAULT
+        assert record.implementation == (implementation or default), record
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxfused._kernels.call import Arrays, Declaration, RowCall, Types
+from jaxfused._kernels.call import Arrays, Declaration, RowCall, Types, never, no_reason
 from jaxfused._kernels.tiles import split
 from jaxfused._kernels.tiles.layout import Layout, divide
 from jaxfused._kernels.tiles.machine import Fill, Kernel, Launch, Machine, Mask, loop
@@ -26,7 +26,10 @@ def row_kernel(
     body: Callable[..., None],
     tiling: Callable[[RowCall], Tiling],
     clusters_from: Callable[[RowCall], int] | None = None,
-    **limits: Callable[[RowCall], Any],
+    *,
+    declines: Callable[[RowCall], str | None] = no_reason,
+    discourages: Callable[[RowCall], str | None] = no_reason,
+    prefers_pallas: Callable[[RowCall], bool] = never,
 ) -> Declaration:
     """Declare a body, which gets a tile and its op's options by keyword.
 
@@ -34,7 +37,9 @@ def row_kernel(
         body: What to compute.
         tiling: How to cut a call into programs.
         clusters_from: The width from which clusters are faster, if the body suits them.
-        **limits: `declines`, `discourages` and `prefers_pallas`, as in `Declaration`.
+        declines: Why the kernel cannot run a call, if it cannot.
+        discourages: Why XLA runs a call faster, if it does.
+        prefers_pallas: Whether Pallas compiles a call to faster code than jax-triton does.
     """
 
     def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:
@@ -44,7 +49,12 @@ def row_kernel(
 
     cluster_body = body if clusters_from else None
     return Declaration(
-        run, hopper=None, cluster_body=cluster_body, clusters_from=clusters_from, **limits
+        run,
+        declines,
+        discourages,
+        prefers_pallas,
+        cluster_body=cluster_body,
+        clusters_from=clusters_from,
     )
 
 

@@ -11,7 +11,7 @@ import jax
 
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
-from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
+from jaxfused._kernels.mosaic_gpu.products.rows import pair_rounding
 
 # A part of a fragment says which 8 columns it is in, and which of the thread's two rows.
 _PARTS = [(piece, half) for piece in range(REGISTERS // 4) for half in range(2)]
@@ -45,10 +45,8 @@ def separated(left: jax.Array, right: jax.Array, lane: jax.Array) -> list[jax.Ar
     lines = [".reg .b32 x, y;"]
     for parity in range(2):
         for piece, half in _PARTS:
-            source, target = (
-                8 * piece + 2 * half + parity,
-                REGISTERS * parity + 4 * piece + 2 * half,
-            )
+            source = 8 * piece + 2 * half + parity
+            target = REGISTERS * parity + 4 * piece + 2 * half
             lines.append(_trade(f"$values{source}", f"$values{source + 4}", (target, target + 1)))
     fragments = [assembly.fragment("float32")] * 2
     return assembly.run("\n".join(lines), fragments, values=[left, right], **_partners(lane, True))
@@ -59,7 +57,7 @@ def merged(even: jax.Array, odd: jax.Array, array: Memory, lane: jax.Array) -> S
 
     Rounding first packs each even and odd pair into one register, which halves the shuffles.
     """
-    lines, rounding = [".reg .b32 x, y, pair<2>;"], f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
+    lines, rounding = [".reg .b32 x, y, pair<2>;"], pair_rounding(array)
     for piece, half in _PARTS:
         source, target = 4 * piece + 2 * half, 4 * piece + half
         lines += [f"{rounding} pair{n}, $odd{source + n}, $even{source + n};" for n in range(2)]

@@ -94,9 +94,14 @@ def _row_address(array: Memory, row: str) -> str:
     return f"mad.wide.u32 at, {row}, {row_bytes}, base;"
 
 
+def pair_rounding(array: Memory) -> str:
+    """The instruction that rounds two floats to the array's 16-bit dtype, in one register."""
+    return f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
+
+
 def rounded(values: jax.Array, array: Memory) -> list[jax.Array]:
     """A fragment as registers that each have two values of the array's 16-bit dtype."""
-    rounding = f"cvt.rn.{PTX_TYPES[array.ref.dtype]}x2.f32"
+    rounding = pair_rounding(array)
     lines = [f"{rounding} $out{n}, $values{2 * n + 1}, $values{2 * n};" for n in range(PAIRS)]
     return assembly.run("\n".join(lines), [assembly.scalar("int32")] * PAIRS, values=values)
 

@@ -42,8 +42,8 @@ class Schedule(NamedTuple):
 def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
     """The item that a cluster takes at a turn.
 
-    An outer product's items get ever shorter. If every round were dealt in the same direction, the
-    first cluster would get the longest item of each.
+    An outer product's items are listed longest first. If every round were dealt in the same
+    direction, the first cluster would get the longest item of each.
     """
     return turn * clusters + jnp.where(turn & 1 == 0, cluster, clusters - 1 - cluster)
 

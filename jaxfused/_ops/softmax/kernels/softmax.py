@@ -50,8 +50,9 @@ def backward(tile: Tile, log: bool, approximate: bool) -> None:
 
 
 def _has_scattered_loads(call: RowCall) -> bool:
-    """Whether the rows lie along a middle axis, or are short and no whole number of vectors."""
-    return bool(call.strided or (call.width <= SHORT and call.width % VECTOR))
+    """Whether the rows lie along a middle axis, or are short and have an odd width."""
+    is_short_and_odd = call.width <= SHORT and call.width % VECTOR != 0
+    return call.strided or is_short_and_odd
 
 
 # Clusters take over where rows in registers leave room for too few programs.
