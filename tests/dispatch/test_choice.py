@@ -155,6 +155,7 @@ def test_a_version_number_alone_turns_nothing_off(monkeypatch):
         (lambda x: jaxfused.top_k_routing(x, 8), (4096, 256), True),
         (lambda x: jaxfused.sample(jax.random.key(0), x), (8, 32_000), True),
         (jaxfused.rms_norm, (4096, 77), False),
+        (jaxfused.rms_norm, (32, 4096), True),
     ],
 )
 def test_pallas_comes_first_where_it_compiles_faster_code(op, shape, prefers_pallas):

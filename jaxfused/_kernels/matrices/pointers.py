@@ -219,7 +219,7 @@ class _Strip:
             return values
         return jnp.where((self._columns.at < end)[None, :], values, otherwise)
 
-    def per_column(self, columns: Columns) -> jax.Array:
+    def bias(self, columns: Columns) -> jax.Array:
         program, own = self._program, _of(columns, self._columns)
         start = program.offset(self._block.matrix) * program.arrays[columns.name].shape[-1]
         return widen(program.read(columns.name, start + own.at, own.exist))[None, :]
@@ -227,7 +227,10 @@ class _Strip:
     def load(self) -> list[jax.Array]:
         product = self._block.product
         rows = self._block.rows_to_read(product.reorders)
-        return [widen(self._program.load(name, rows, self._columns)) for name in product.loads]
+        return [
+            widen(self._program.load(own.name, rows, _of(own, self._columns)))
+            for own in product.loads
+        ]
 
     def store(self, results: Mapping[Columns, jax.Array], reordered: bool = False) -> None:
         rows = self._block.rows(reordered)

@@ -47,8 +47,8 @@ class Strip(Protocol):
     def before(self, end: int, values: jax.Array, otherwise: Scalar) -> jax.Array:
         """`values`, with `otherwise` in the columns from `end` on."""
 
-    def per_column(self, columns: Columns) -> jax.Array:
-        """One value for each column, such as a bias. A stack gives those of the block's matrix."""
+    def bias(self, columns: Columns) -> jax.Array:
+        """This strip of one of the product's `biases`, widened to float32."""
 
     def load(self) -> list[jax.Array]:
         """This strip of each of the product's `loads`. Call it once for each strip, in order."""
@@ -112,7 +112,10 @@ class RowProduct:
     slots: int | None = None
     # Further results, each a float32 for every block of columns and every row.
     per_block: tuple[str, ...] = ()
-    loads: tuple[str, ...] = ()  # Arrays like the result, in the factors' dtype, for the epilogue.
+    # What the epilogue reads for each entry: neighbouring columns, in the factors' dtype.
+    loads: tuple[Columns, ...] = ()
+    # What it reads for each column, if the call has the operand. A stack has a row for each matrix.
+    biases: tuple[Columns, ...] = ()
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
 

@@ -55,6 +55,16 @@ def fragment(dtype: DTypeLike) -> plgpu.ShapeDtypeStruct:
     return plgpu.ShapeDtypeStruct((64, FRAGMENT_COLUMNS), jnp.dtype(dtype), plgpu.Layout.WGMMA)
 
 
+def column_of(register: int) -> int:
+    """The column that a fragment's register holds, counted from the thread's first column."""
+    return 8 * (register // 4) + register % 2
+
+
+def row_of(register: int) -> int:
+    """Which of the thread's two rows a fragment's register holds."""
+    return register // 2 % 2
+
+
 def run(
     text: str, results: Sequence[plgpu.ShapeDtypeStruct] = (), /, **operands: Operand
 ) -> list[jax.Array]:

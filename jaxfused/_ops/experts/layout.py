@@ -61,6 +61,13 @@ class Layout:
             return Columns(up, stride=2), Columns(up, first=1, stride=2)
         return tuple(Columns(name.format(projection)) for projection in self.projections)
 
+    def saved(self, hidden: Size) -> tuple[Columns, ...]:
+        """Where the forward pass saves each projection's pre-activations.
+
+        They share an array, because XLA fits one buffer into free memory better than two.
+        """
+        return tuple(Columns("pre_activations", n * hidden) for n in range(len(self.projections)))
+
     def unpacked(self, stored: Mapping[str, jax.Array]) -> list[jax.Array]:
         """Each projection's pre-activations, from the product with each stored matrix."""
         hidden = stored["up"].shape[1] // (2 if self.packed else 1)

@@ -17,9 +17,8 @@ from jaxfused._ops.experts import halves
 from jaxfused._ops.experts.layout import Layout
 from jaxfused._ops.experts.split import Split
 
-PRE_ACTIVATIONS = ("pre_gate", "pre_up")
 # What the forward pass saves. `arrangement` says in which order the pre-activations are.
-SAVED = (*PRE_ACTIVATIONS, "arrangement")
+SAVED = ("pre_activations", "arrangement")
 
 
 def _devices(axes: MeshAxes, mesh: Mesh) -> int:
@@ -45,14 +44,15 @@ class OnAMesh(MatrixOp):
         return {
             **dict.fromkeys(("x", "y"), "... features"),
             **dict.fromkeys(("weights", "indices"), "... slots"),
-            **dict.fromkeys(PRE_ACTIVATIONS, "... saved_slots hidden"),
+            "pre_activations": "... saved_slots projections hidden",
             "arrangement": "...",
             **self.storage.axes,
         }
 
     @property
     def whole(self) -> Sequence[str]:
-        return "features", "slots", "saved_slots", *(["experts"] if self.split.sizes else [])
+        always = "features", "slots", "saved_slots", "projections"
+        return (*always, "experts") if self.split.sizes else always
 
     @property
     def shared_axes(self) -> dict[MeshAxis, int]:

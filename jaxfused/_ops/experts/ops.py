@@ -15,7 +15,7 @@ from jaxfused._kernels.call import Arrays
 from jaxfused._kernels.types import DType, Mesh, Size
 from jaxfused._ops.experts import rounds
 from jaxfused._ops.experts.gating import Gating
-from jaxfused._ops.experts.meshes import PRE_ACTIVATIONS, SAVED, OnAMesh
+from jaxfused._ops.experts.meshes import SAVED, OnAMesh
 from jaxfused._ops.experts.passes import Passes
 
 
@@ -74,21 +74,24 @@ class Forward(_Pass):
             y, saved = rounds.forward(passes, room, self.saves)
 
         results = self.split.sent_back({"y": y})
-        if self.saves and self.saved_slots != 0:
-            for name, rows in saved.items():
-                shape = tokens, self.saved_slots, rows.shape[1]
-                results[name] = rows[: tokens * self.saved_slots].reshape(shape)
+        if saved is not None and self.saved_slots != 0:
+            own = saved[: tokens * self.saved_slots]
+            results["pre_activations"] = own.reshape(tokens, *self._saved_shape(operands))
             results["arrangement"] = jnp.full(tokens, self._arrangement(tokens), jnp.int32)
         return results
+
+    def _saved_shape(self, operands: Arrays) -> tuple[Size, ...]:
+        """Return the shape of one token's saved pre-activations."""
+        hidden = operands["down"].shape[-1 if self.storage.transpose_down else -2]
+        return self.saved_slots, len(self.storage.projections), hidden
 
     def on_device(self, apply: Apply, specs: Specs, mesh: Mesh, operands: Arrays) -> Arrays:
         """Fill in the saved arrays where a device saves nothing. XLA drops those that go unread."""
         results = super().on_device(apply, specs, mesh, operands)
         if "arrangement" in specs and "arrangement" not in results:
             tokens = results["y"].shape[:-1]
-            hidden = operands["down"].shape[-1 if self.storage.transpose_down else -2]
-            zeros = jnp.zeros((*tokens, self.saved_slots, hidden), self.dtype)
-            results |= {name: zeros for name in PRE_ACTIVATIONS if name in specs}
+            shape = *tokens, *self._saved_shape(operands)
+            results["pre_activations"] = jnp.zeros(shape, self.dtype)
             results["arrangement"] = jnp.full(tokens, -1, jnp.int32)
         return results
 
@@ -135,32 +138,30 @@ class Backward(_Pass):
             gradients = _backward_on_all_pairs(passes, saved, fit, wanted)
         return self.split.sent_back(gradients)
 
-    def _saved(self, operands: Arrays, tokens: Size) -> tuple[Arrays, jax.Array | None]:
+    def _saved(self, operands: Arrays, tokens: Size) -> tuple[jax.Array | None, jax.Array | None]:
         """Return the saved rows, and whether they are in this pass's order.
 
         The latter is None where it is known while tracing that they are.
         """
         if self.is_differentiated or self.saved_slots == 0:
-            return {}, None
-        rows = tokens * self.saved_slots
-        saved = {
-            n: a.reshape(rows, a.shape[2]) for n, a in operands.items() if n in PRE_ACTIVATIONS
-        }
+            return None, None
+        *_, projections, hidden = operands["pre_activations"].shape
+        saved = operands["pre_activations"].reshape(tokens * self.saved_slots, projections * hidden)
         if self.split.parts == 1 and not self.may_differ:
             return saved, None
         return saved, (operands["arrangement"] == self._arrangement(tokens)).all()
 
 
 def _backward_on_all_pairs(
-    passes: Passes, saved: Arrays, fit: jax.Array | None, wanted: Mapping[str, DType]
+    passes: Passes, saved: jax.Array | None, fit: jax.Array | None, wanted: Mapping[str, DType]
 ) -> Arrays:
     rows = passes.line_up()
-    if not saved:
+    if saved is None:
         saved = passes.pre_activations(rows)
     elif fit is not None:
         # This loop takes one turn if the saved rows do not fit, and otherwise none. A `cond` would
         # copy them either way. Adding `turn`, which is 0, keeps XLA from hoisting the work out.
-        def again(turn: jax.Array, _: Arrays) -> Arrays:
+        def again(turn: jax.Array, _: jax.Array) -> jax.Array:
             return passes.pre_activations(rows._replace(edges=rows.edges + turn))
 
         saved = lax.fori_loop(jnp.int32(0), (~fit).astype(jnp.int32), again, saved)

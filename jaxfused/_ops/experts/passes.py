@@ -58,12 +58,13 @@ class Passes:
 
     def forward(
         self, rows: Rows, saves: bool, onto: jax.Array | None = None
-    ) -> tuple[jax.Array, Arrays]:
+    ) -> tuple[jax.Array, jax.Array | None]:
         """Return the result, added `onto` an earlier one, and the pre-activations if it `saves`."""
         arrays = self.arrays
 
         # 1. Multiply by gate and up, and apply the gating.
-        hidden, saved = self._hidden(rows, saves)
+        found = self._hidden(rows, saves)
+        hidden, saved = found["hidden"], found.get("pre_activations")
 
         # 2. Multiply by down.
         results = self.apply(
@@ -76,12 +77,12 @@ class Passes:
         # 3. Add up each token's results under its routing weights.
         return self._collect(results["out"], rows, arrays["weights"], onto), saved
 
-    def pre_activations(self, rows: Rows) -> Arrays:
+    def pre_activations(self, rows: Rows) -> jax.Array:
         """Compute what `forward` would have saved."""
-        return self._hidden(rows, saves=True)[1]
+        return self._hidden(rows, saves=True)["pre_activations"]
 
     def backward(
-        self, rows: Rows, saved: Arrays, wanted: Mapping[str, DType], onto: Arrays | None = None
+        self, rows: Rows, saved: jax.Array, wanted: Mapping[str, DType], onto: Arrays | None = None
     ) -> Arrays:
         """Return the `wanted` gradients in their dtypes, added `onto` those of other rows."""
         arrays, layout, onto = self.arrays, self.layout, onto or {}
@@ -96,7 +97,9 @@ class Passes:
         step = HiddenGradient(
             self.name, self.precision, self.gating, layout, self.slots, weighs, rows.by_pair
         )
-        found = self.apply(step, dy=dy, down=arrays["down"], **saved, weights=weights, **gathered)
+        found = self.apply(
+            step, dy=dy, down=arrays["down"], pre_activations=saved, weights=weights, **gathered
+        )
 
         # 2. Each gradient that is wanted follows from that.
         def outer(dtype: DType, transposed: bool, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -136,7 +139,7 @@ class Passes:
                 gradients[f"d{name}"] = own if earlier is None else earlier + own
         return gradients
 
-    def _hidden(self, rows: Rows, saves: bool) -> tuple[jax.Array, Arrays]:
+    def _hidden(self, rows: Rows, saves: bool) -> Arrays:
         # The kernels write only rows that are in a group. So the padding becomes one more group,
         # without a matrix, or JAX's checks for NaN would find unwritten memory in what is saved.
         edges = jnp.append(rows.edges, jnp.int32(rows.order.size)) if saves else rows.edges
@@ -144,12 +147,11 @@ class Passes:
         step = Hidden(
             self.name, self.precision, self.gating, self.layout, self.slots, saves, rows.by_pair
         )
-        results = self.apply(
+        return self.apply(
             step,
             **{name: self.arrays[name] for name in names if name in self.arrays},
             **_given(order=rows.order, edges=edges, matrices=rows.matrices),
         )
-        return results.pop("hidden"), results
 
     def _collect(
         self, values: jax.Array, rows: Rows, weights: jax.Array | None, onto: jax.Array | None

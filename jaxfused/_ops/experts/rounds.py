@@ -41,7 +41,7 @@ def slots_with_margin(k: Size, copies: int) -> Size:
     return math.ceil(k * (1 + MARGIN) / copies) if isinstance(k, int) else 0
 
 
-def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, Arrays]:
+def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, jax.Array | None]:
     """Return the result, and the first round's pre-activations if it `saves`."""
     rows = passes.line_up()
     y, saved = passes.forward(rows.window(0, room), saves)
@@ -51,19 +51,24 @@ def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, Arrays]
 
 
 def backward(
-    passes: Passes, room: Size, saved: Arrays, fit: jax.Array | None, wanted: Mapping[str, DType]
+    passes: Passes,
+    room: Size,
+    saved: jax.Array | None,
+    fit: jax.Array | None,
+    wanted: Mapping[str, DType],
 ) -> Arrays:
     """Return the gradients, given the pre-activations of any number of the first rows.
 
     If those do not `fit` this device's rows, all of its pairs take further rounds.
     """
     rows = passes.line_up()
-    saved_rows = next(iter(saved.values())).shape[0] if saved else 0
-    if saved_rows != room:
-        rest = passes.pre_activations(rows.window(saved_rows, room - saved_rows))
-        saved = {n: jnp.concatenate([saved[n], rest[n]]) for n in rest} if saved else rest
-
     first = rows.window(0, room)
+    if saved is None:
+        saved = passes.pre_activations(first)
+    elif (saved_rows := saved.shape[0]) != room:
+        rest = passes.pre_activations(rows.window(saved_rows, room - saved_rows))
+        saved = jnp.concatenate([saved, rest])
+
     if fit is not None:
         first = first._replace(edges=jnp.where(fit, first.edges, 0))
     gradients = passes.backward(first, saved, wanted)

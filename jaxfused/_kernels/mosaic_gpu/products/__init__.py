@@ -17,6 +17,7 @@ only once.
 | `multiplying.py` | Its loop on the tensor cores |
 | `epilogue.py` | The `Block` that an epilogue sees |
 | `rows.py` | Moves a block's rows between registers and global memory |
+| `biases.py` | Brings a block's biases to the threads that hold their columns |
 | `interleaving.py` | Separates interleaved columns, and merges them |
 
 These files share some words, besides those that `matrices/product.py` explains:

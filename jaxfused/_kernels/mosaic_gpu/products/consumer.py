@@ -13,6 +13,7 @@ from jaxfused._kernels.matrices import product as language
 from jaxfused._kernels.matrices.product import Columns, OuterProduct, Product, RowProduct, Term
 from jaxfused._kernels.mosaic_gpu import assembly
 from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.products.biases import Bias
 from jaxfused._kernels.mosaic_gpu.products.epilogue import Block, Slab
 from jaxfused._kernels.mosaic_gpu.products.multiplying import Multiplier
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
@@ -87,13 +88,21 @@ class Consumer:
             for offset in range(0, plan.columns, BOX)
         ]
         mover = Mover(self._staging, self._thread, self._warpgroup)
-        reader = Reader(mover, {name: arrays[name] for name in product.loads}, boxes)
+        reader = Reader(mover, [(arrays[own.name], own.first) for own in product.loads], boxes)
+        span = plan.columns // product.totals
+        biases = {
+            own: Bias(arrays[own.name], own, work, span, product.columns, lane)
+            for own in product.biases
+            if own.name in arrays
+        }
 
         self._wait_for_turn(number)
         slabs = self._multiplied(plan.slabs, work, first, step)
 
         def finish(which: int) -> None:
-            slab = Slab(work, slabs[which], rows[which], reordered[which], lane, mover, reader)
+            slab = Slab(
+                work, slabs[which], rows[which], reordered[which], lane, mover, reader, biases
+            )
             Block(self._call, product, arrays, slab).finish()
 
         finish(0)

@@ -10,13 +10,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.matrices.product import Columns, RowProduct, by_array
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.assembly import (
+    FRAGMENT_COLUMNS,
+    REGISTERS,
+    Memory,
+    column_of,
+    row_of,
+)
 from jaxfused._kernels.mosaic_gpu.products import interleaving
+from jaxfused._kernels.mosaic_gpu.products.biases import Bias
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
 from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Reader, Rows, rounded
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
@@ -40,16 +46,6 @@ _STORE_PER_ROW = """
     mad.wide.u32 at, $rows1, 4, base;
     @exists st.global.f32 [at], $values1;
 """
-
-
-def _column_of(register: int) -> int:
-    """The column that a fragment's register holds, counted from the thread's first column."""
-    return 8 * (register // 4) + register % 2
-
-
-def _row_of(register: int) -> int:
-    """Which of the thread's two rows a fragment's register holds."""
-    return register // 2 % 2
 
 
 class _Arithmetic(Arithmetic):
@@ -84,6 +80,7 @@ class Slab(NamedTuple):
     lane: jax.Array
     mover: Mover
     reader: Reader
+    biases: Mapping[Columns, Bias]
 
 
 class Block:
@@ -151,14 +148,14 @@ class Block:
 
 def _spread(values: Sequence[jax.Array]) -> jax.Array:
     """The fragment that has a value for each of a thread's two rows in all columns."""
-    return assembly.fragment_of([values[_row_of(register)] for register in _REGISTERS])
+    return assembly.fragment_of([values[row_of(register)] for register in _REGISTERS])
 
 
 def _own_columns(instruction: str, values: jax.Array) -> list[jax.Array]:
     """Reduce the columns that a thread has of each of its two rows."""
     lines = []
     for row in range(2):
-        first, *others = (f"$values{n}" for n in _REGISTERS if _row_of(n) == row)
+        first, *others = (f"$values{n}" for n in _REGISTERS if row_of(n) == row)
         lines.append(f"mov.f32 $out{row}, {first};")
         lines += [f"{instruction} $out{row}, $out{row}, {other};" for other in others]
     return assembly.compute("\n".join(lines), [assembly.scalar("float32")] * 2, values=values)
@@ -189,7 +186,7 @@ class _Strip:
     def _offsets(self) -> jax.Array:
         """Each entry's column less the thread's first. These are constants, and cost no work."""
         return assembly.fragment_of(
-            [jnp.int32(self._offset + _column_of(register)) for register in _REGISTERS]
+            [jnp.int32(self._offset + column_of(register)) for register in _REGISTERS]
         )
 
     def is_column(self, at: jax.Array) -> jax.Array:
@@ -201,16 +198,8 @@ class _Strip:
             return values
         return jnp.where(self._offsets() < end - self._own_first, values, otherwise)
 
-    def per_column(self, columns: Columns) -> jax.Array:
-        block, ref = self._block, self._block.arrays[columns.name].ref
-        matrix = (jnp.maximum(block.slab.work.matrix, 0),) if len(ref.shape) == 2 else ()
-        values = {}
-        for offset in {_column_of(register) for register in _REGISTERS}:
-            column = lax.min(
-                self._own_first + (self._offset + offset), jnp.int32(block.product.columns - 1)
-            )
-            values[offset] = widen(ref[*matrix, columns.first + columns.stride * column])
-        return assembly.fragment_of([values[_column_of(register)] for register in _REGISTERS])
+    def bias(self, columns: Columns) -> jax.Array:
+        return self._block.slab.biases[columns].fragment(self._offset)
 
     def load(self) -> list[jax.Array]:
         return self._block.slab.reader.fragments(self._offset)

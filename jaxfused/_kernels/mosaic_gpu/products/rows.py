@@ -5,7 +5,7 @@ each cache line. The 16-bit values therefore pass through a swizzled box in shar
 other side of it, eight lanes take one row's 128 bytes, or the copy engine takes all 16 rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -255,24 +255,31 @@ class Reader:
     """
 
     def __init__(
-        self, mover: Mover, arrays: Mapping[str, Memory], boxes: Sequence[tuple[Rows, Index]]
+        self,
+        mover: Mover,
+        loads: Sequence[tuple[Memory, int]],
+        boxes: Sequence[tuple[Rows, Index]],
     ) -> None:
-        self._mover, self._arrays, self._boxes = mover, arrays, iter(boxes)
-        self._received: dict[str, list[jax.Array]] = {}
+        """Each of the `loads` is an array, and the column in it at which the product starts."""
+        self._mover, self._loads, self._boxes = mover, loads, iter(boxes)
+        self._received: list[list[jax.Array]] = []
         self._request()
 
     def _request(self) -> None:
         if box := next(self._boxes, None):
-            self._requested = {n: self._mover.request(a, *box) for n, a in self._arrays.items()}
+            rows, column = box
+            self._requested = [
+                self._mover.request(array, rows, first + column) for array, first in self._loads
+            ]
 
     def fragments(self, offset: int) -> list[jax.Array]:
-        """Each array's next fragment, which starts `offset` columns into its block."""
+        """Each load's next fragment, which starts `offset` columns into its block."""
         if offset % BOX == 0:
-            self._received = {n: self._mover.receive(own) for n, own in self._requested.items()}
+            self._received = [self._mover.receive(own) for own in self._requested]
         if offset % BOX == BOX // 2:  # By now there are registers for the next box.
             self._request()
         first = offset % BOX // FRAGMENT_COLUMNS * PAIRS
         return [
-            _widened(self._received[name][first : first + PAIRS], array)
-            for name, array in self._arrays.items()
+            _widened(received[first : first + PAIRS], array)
+            for received, (array, _) in zip(self._received, self._loads, strict=True)
         ]

@@ -16,15 +16,15 @@ from jaxfused._ops.experts.layout import Layout
 def _hidden(call: Call) -> RowProduct:
     layout: Layout = call.options["layout"]
     width = call.results["hidden"].shape[1]
+    biases = layout.columns(width, "{}_bias")
 
     def epilogue(block: Block) -> None:
-        biases = layout.columns(width, "{}_bias")
         for strip in block.strips():
             pre_activations = []
-            for name, total, bias in zip(layout.projections, strip.totals, biases, strict=True):
-                values = total + strip.per_column(bias) if block.has(bias.name) else total
-                if block.has(f"pre_{name}"):
-                    strip.store({Columns(f"pre_{name}"): values}, call.options["by_pair"])
+            for total, bias, saved in zip(strip.totals, biases, layout.saved(width), strict=True):
+                values = total + strip.bias(bias) if block.has(bias.name) else total
+                if block.has(saved.name):
+                    strip.store({saved: values}, call.options["by_pair"])
                 pre_activations.append(values)
             hidden, *_ = call.options["gating"].in_a_kernel(block.math, *pre_activations)
             strip.store({Columns("hidden"): hidden})
@@ -37,13 +37,13 @@ def _hidden(call: Call) -> RowProduct:
         call.results,
         transposed=layout.transpose_up,
         slots=call.options["slots"],
+        biases=biases,
     )
 
 
 def _hidden_gradient(call: Call) -> RowProduct:
     layout: Layout = call.options["layout"]
     width = call.results["hidden"].shape[1]
-    saved = tuple(f"pre_{name}" for name in layout.projections)
 
     def epilogue(block: Block) -> None:
         weights = block.per_row("weights", reordered=True)
@@ -67,7 +67,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         transposed=not layout.transpose_down,
         slots=call.options["slots"],
         per_block=("dweights",),
-        loads=saved,
+        loads=layout.saved(width),
         reorders=call.options["by_pair"],
         has_long_epilogue=True,
     )
@@ -79,18 +79,22 @@ def _run_hidden_gradient(call: Call, operands: Arrays, multiply: Multiply) -> Ar
 
 
 def _grouped_product(call: Call) -> RowProduct:
+    bias = Columns("bias")
+
     def epilogue(block: Block) -> None:
         for strip in block.strips():
             [total] = strip.totals
-            if block.has("bias"):
-                total += strip.per_column(Columns("bias"))
+            if block.has(bias.name):
+                total += strip.bias(bias)
             strip.store({Columns("out"): total})
 
     terms = [Term("lhs", (Columns("rhs"),))]
     if "other_lhs" in call.operands:
         terms.append(Term("other_lhs", (Columns("other_rhs"),)))
     columns, transposed = call.results["out"].shape[1], call.options["transposed"]
-    return RowProduct("product", tuple(terms), columns, epilogue, call.results, transposed)
+    return RowProduct(
+        "product", tuple(terms), columns, epilogue, call.results, transposed, biases=(bias,)
+    )
 
 
 def _grouped_outer(call: Call) -> OuterProduct:

@@ -37,6 +37,7 @@ from jaxfused._kernels.types import Scalar
 HEADROOM = 40.0
 UNDERFLOW = -1e4  # Stands for a lower log-probability where that is multiplied by its mass of 0.
 _GUESSED_FROM = 256  # Classes.
+BIAS = Columns("bias")
 _SUMS = ("label", "others", "moment", "spread")
 
 
@@ -50,7 +51,7 @@ class Logits(NamedTuple):
 def logits_of(block: Block, strip: Strip) -> Logits:
     [values], options, is_shown = strip.totals, block.call.options, None
     if block.has("bias"):
-        bias = strip.per_column(Columns("bias"))
+        bias = strip.bias(BIAS)
         values += bias
         # A bias of -inf hides its class. Without these two options, the sum above sees to that.
         if options["softcap"] is not None or block.has("spread"):
@@ -125,6 +126,7 @@ def _product(name: str, epilogue: Callable[[Block], None], call: Call) -> RowPro
         {name: type_ for name, type_ in call.results.items() if name in stored},
         transposed,
         per_block=tuple(name for name in ("peak", *_SUMS) if name in call.results),
+        biases=(BIAS,),
         has_long_epilogue=True,
     )
 

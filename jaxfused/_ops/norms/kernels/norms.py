@@ -124,7 +124,12 @@ def _backward_clusters_from(call: RowCall) -> int:
     return _CLUSTERS_FROM * 3 // 2 if light and call.width % VECTOR == 0 else _CLUSTERS_FROM
 
 
-FORWARD = row_kernel(forward, _forward_tiling, _forward_clusters_from)
+def _is_tiny(call: RowCall) -> bool:
+    """Whether starting the kernel takes most of its time, as in decoding. Pallas starts sooner."""
+    return call.rows < call.card.multiprocessors and call.width <= _CLUSTERS_FROM
+
+
+FORWARD = row_kernel(forward, _forward_tiling, _forward_clusters_from, prefers_pallas=_is_tiny)
 BACKWARD = row_kernel(
     backward,
     lambda call: for_gradients(call, held=3 if "dsum" in call.operands else 2),
