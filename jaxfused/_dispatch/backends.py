@@ -41,7 +41,7 @@ class Backend:
 
 
 # The fastest comes first. The two Triton back ends run the same kernels. `triton` is faster on
-# the experts' products, norms and wide rows. A kernel that is slower on it sets `prefers_pallas`.
+# the experts' products, large norms and wide rows. A kernel that is slower sets `prefers_pallas`.
 BACKENDS = {
     "mosaic_gpu": Backend(
         "mosaic_gpu.backend",

@@ -48,7 +48,7 @@ class Declaration:
     # run it, and why XLA runs it faster.
     declines: Callable[..., str | None] = no_reason
     discourages: Callable[..., str | None] = no_reason
-    # Whether Pallas compiles the call to faster code than jax-triton does.
+    # Whether the call runs faster through Pallas than through jax-triton.
     prefers_pallas: Callable[..., bool] = never
     # A body that Hopper's clusters can run, and the width from which they are faster.
     cluster_body: Any = None

@@ -220,6 +220,8 @@ class _Strip:
         return jnp.where((self._columns.at < end)[None, :], values, otherwise)
 
     def bias(self, columns: Columns) -> jax.Array:
+        # Hopper reads only the declared biases, and a test on a CPU should notice a missing one.
+        assert columns in self._block.product.biases
         program, own = self._program, _of(columns, self._columns)
         start = program.offset(self._block.matrix) * program.arrays[columns.name].shape[-1]
         return widen(program.read(columns.name, start + own.at, own.exist))[None, :]

@@ -112,9 +112,10 @@ class RowProduct:
     slots: int | None = None
     # Further results, each a float32 for every block of columns and every row.
     per_block: tuple[str, ...] = ()
-    # What the epilogue reads for each entry: neighbouring columns, in the factors' dtype.
+    # Arrays that the epilogue reads entry by entry. They have the factors' dtype and a stride of 1.
     loads: tuple[Columns, ...] = ()
-    # What it reads for each column, if the call has the operand. A stack has a row for each matrix.
+    # Operands with one value for each column, or a row of such values for each matrix of a stack.
+    # A call may lack them.
     biases: tuple[Columns, ...] = ()
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.

@@ -39,7 +39,7 @@ def row_kernel(
         clusters_from: The width from which clusters are faster, if the body suits them.
         declines: Why the kernel cannot run a call, if it cannot.
         discourages: Why XLA runs a call faster, if it does.
-        prefers_pallas: Whether Pallas compiles a call to faster code than jax-triton does.
+        prefers_pallas: Whether a call runs faster through Pallas than through jax-triton.
     """
 
     def run(call: RowCall, operands: Arrays, launch: Launch) -> Arrays:

@@ -61,10 +61,10 @@ class Layout:
             return Columns(up, stride=2), Columns(up, first=1, stride=2)
         return tuple(Columns(name.format(projection)) for projection in self.projections)
 
-    def saved(self, hidden: Size) -> tuple[Columns, ...]:
+    def saved_columns(self, hidden: Size) -> tuple[Columns, ...]:
         """Where the forward pass saves each projection's pre-activations.
 
-        They share an array, because XLA fits one buffer into free memory better than two.
+        One array needs less temporary memory than two, because XLA packs it better.
         """
         return tuple(Columns("pre_activations", n * hidden) for n in range(len(self.projections)))
 

@@ -32,7 +32,7 @@ class OnAMesh(MatrixOp):
     storage: Layout  # Of the matrices. `layout` is `MatrixOp`'s name for the arrays' axes.
     dtype: DType  # Of the products' factors.
     split: Split  # From `axis_name`, or from `on_device`.
-    # The saved arrays have this many rows for each of a device's own tokens. Where the device has
+    # `pre_activations` has this many rows for each of a device's own tokens. Where the device has
     # only some of the experts, they are just the first rows of its own pairs.
     saved_slots: Size
     _: dataclasses.KW_ONLY

@@ -124,7 +124,7 @@ class Backward(_Pass):
     def steps(self, apply: Apply, **operands: jax.Array) -> Arrays:
         wanted = {name: operands[name].dtype for name in self.wanted}
         tokens = operands["x"].shape[0]
-        saved, fit = self._saved(operands, tokens)
+        saved, in_order = self._saved(operands, tokens)
         arrays = {name: array for name, array in operands.items() if name not in SAVED}
         if self.split.token_axes and not self.is_differentiated:
             # Without this, XLA merges the two passes' all-gathers. Every layer would then keep what
@@ -133,9 +133,10 @@ class Backward(_Pass):
         passes = self._passes(apply, arrays)
 
         if self.split.parts > 1:
-            gradients = rounds.backward(passes, self._room(passes, tokens), saved, fit, wanted)
+            room = self._room(passes, tokens)
+            gradients = rounds.backward(passes, room, saved, in_order, wanted)
         else:
-            gradients = _backward_on_all_pairs(passes, saved, fit, wanted)
+            gradients = _backward_on_all_pairs(passes, saved, in_order, wanted)
         return self.split.sent_back(gradients)
 
     def _saved(self, operands: Arrays, tokens: Size) -> tuple[jax.Array | None, jax.Array | None]:
@@ -153,16 +154,16 @@ class Backward(_Pass):
 
 
 def _backward_on_all_pairs(
-    passes: Passes, saved: jax.Array | None, fit: jax.Array | None, wanted: Mapping[str, DType]
+    passes: Passes, saved: jax.Array | None, in_order: jax.Array | None, wanted: Mapping[str, DType]
 ) -> Arrays:
     rows = passes.line_up()
     if saved is None:
         saved = passes.pre_activations(rows)
-    elif fit is not None:
-        # This loop takes one turn if the saved rows do not fit, and otherwise none. A `cond` would
-        # copy them either way. Adding `turn`, which is 0, keeps XLA from hoisting the work out.
+    elif in_order is not None:
+        # This loop takes one turn if the saved rows are out of order, and otherwise none. A `cond`
+        # would copy them either way. Adding `turn`, which is 0, keeps XLA from hoisting the work.
         def again(turn: jax.Array, _: jax.Array) -> jax.Array:
             return passes.pre_activations(rows._replace(edges=rows.edges + turn))
 
-        saved = lax.fori_loop(jnp.int32(0), (~fit).astype(jnp.int32), again, saved)
+        saved = lax.fori_loop(jnp.int32(0), (~in_order).astype(jnp.int32), again, saved)
     return passes.backward(rows, saved, wanted)

@@ -54,12 +54,12 @@ def backward(
     passes: Passes,
     room: Size,
     saved: jax.Array | None,
-    fit: jax.Array | None,
+    in_order: jax.Array | None,
     wanted: Mapping[str, DType],
 ) -> Arrays:
     """Return the gradients, given the pre-activations of any number of the first rows.
 
-    If those do not `fit` this device's rows, all of its pairs take further rounds.
+    If those are not `in_order`, all of this device's pairs take further rounds.
     """
     rows = passes.line_up()
     first = rows.window(0, room)
@@ -69,10 +69,10 @@ def backward(
         rest = passes.pre_activations(rows.window(saved_rows, room - saved_rows))
         saved = jnp.concatenate([saved, rest])
 
-    if fit is not None:
-        first = first._replace(edges=jnp.where(fit, first.edges, 0))
+    if in_order is not None:
+        first = first._replace(edges=jnp.where(in_order, first.edges, 0))
     gradients = passes.backward(first, saved, wanted)
-    if room == rows.order.size and fit is None:
+    if room == rows.order.size and in_order is None:
         return gradients
 
     def one_round(own: Rows, gradients: Arrays) -> Arrays:

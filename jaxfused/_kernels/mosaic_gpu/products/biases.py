@@ -1,7 +1,8 @@
 """Brings a block's biases to the threads that hold their columns.
 
 An epilogue that read them from global memory would keep the tensor cores waiting. So they are read
-before the product, when registers are scarce: a warp holds each value once, in one of its lanes.
+before the product. Registers are scarce during it, so each lane holds one of every 32 values, and
+the epilogue fetches them by shuffles.
 """
 
 import jax
@@ -17,13 +18,13 @@ from jaxfused._kernels.row import widen
 
 class Bias:
     def __init__(
-        self, array: Memory, columns: Columns, work: Work, span: int, end: int, lane: jax.Array
+        self, array: Memory, columns: Columns, work: Work, span: int, width: int, lane: jax.Array
     ) -> None:
-        """Start to read the `span` values of a block. Columns from `end` on repeat the last one."""
+        """Start to read a block's `span` columns. Those past `width` repeat the last bias."""
         matrix = (jnp.maximum(work.matrix, 0),) if len(array.ref.shape) == 2 else ()
         self._lane, self._held = lane, []
         for offset in range(0, span, WARP):
-            column = jnp.minimum(work.column_block * span + offset + lane, end - 1)
+            column = jnp.minimum(work.column_block * span + offset + lane, width - 1)
             self._held.append(array.ref[*matrix, columns.first + columns.stride * column])
 
     def fragment(self, offset: int) -> jax.Array:

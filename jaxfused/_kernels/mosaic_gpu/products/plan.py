@@ -130,13 +130,13 @@ def declines(call: Call, product: Product) -> str | None:
 
 
 def _widths(call: Call, product: Product) -> list[int]:
-    """The row length of every array that moves in 16-byte pieces."""
+    """The row length of every array that moves in 16-byte pieces, and where each load starts."""
     if isinstance(product, OuterProduct):
         return [call.operands[side].shape[1] for side in ("left", "right")]
     arrays = list(product.results.values())
     for left, rights in product.terms:
         arrays += [call.operands[name] for name in (left, *(right.name for right in rights))]
-    return [array.shape[-1] for array in arrays]
+    return [array.shape[-1] for array in arrays] + [load.first for load in product.loads]
 
 
 def discourages(call: Call, product: Product) -> str | None:

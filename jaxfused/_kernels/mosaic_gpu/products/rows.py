@@ -260,7 +260,7 @@ class Reader:
         loads: Sequence[tuple[Memory, int]],
         boxes: Sequence[tuple[Rows, Index]],
     ) -> None:
-        """Each of the `loads` is an array, and the column in it at which the product starts."""
+        """Each of the `loads` is an array and the first of its columns to read."""
         self._mover, self._loads, self._boxes = mover, loads, iter(boxes)
         self._received: list[list[jax.Array]] = []
         self._request()

@@ -16,12 +16,12 @@ from jaxfused._ops.experts.layout import Layout
 def _hidden(call: Call) -> RowProduct:
     layout: Layout = call.options["layout"]
     width = call.results["hidden"].shape[1]
-    biases = layout.columns(width, "{}_bias")
+    biases, saved_columns = layout.columns(width, "{}_bias"), layout.saved_columns(width)
 
     def epilogue(block: Block) -> None:
         for strip in block.strips():
             pre_activations = []
-            for total, bias, saved in zip(strip.totals, biases, layout.saved(width), strict=True):
+            for total, bias, saved in zip(strip.totals, biases, saved_columns, strict=True):
                 values = total + strip.bias(bias) if block.has(bias.name) else total
                 if block.has(saved.name):
                     strip.store({saved: values}, call.options["by_pair"])
@@ -67,7 +67,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         transposed=not layout.transpose_down,
         slots=call.options["slots"],
         per_block=("dweights",),
-        loads=layout.saved(width),
+        loads=layout.saved_columns(width),
         reorders=call.options["by_pair"],
         has_long_epilogue=True,
     )
