@@ -19,9 +19,11 @@ ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_
 START_SECONDS = 120
 
 # The providers take turns for at least this many rounds, and for at least this long.
-ROUNDS, ROUNDS_SECONDS = 6, 0.8
-# A turn is a burst of calls, which hides the time that launching takes.
-TURN_SECONDS, MOST_CALLS = 0.03, 8
+ROUNDS, ROUNDS_SECONDS = 4, 0.8
+# A turn is a burst of calls, which hides the time that launching takes. On a GPU it has to outlast
+# the swings of the card's clock at its power limit.
+TURN_SECONDS, MOST_CALLS = 0.2, 64
+CPU_TURN_SECONDS = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +174,8 @@ def _measure(team: Team, jobs: list[Job], on_gpu: bool, profile: bool) -> dict[s
             elif "status" not in result:
                 result |= checking.verdict(job, digests, expected)
             if case.in_turns or not on_gpu:
-                fitting = round(TURN_SECONDS / team.ask("seconds", job, 1))
+                turn = TURN_SECONDS if on_gpu else CPU_TURN_SECONDS
+                fitting = round(turn / team.ask("seconds", job, 1))
                 bursts.append((job, min(max(fitting, 1), MOST_CALLS)))
             else:
                 launches = team.ask("kernel_times", job)
@@ -201,6 +204,8 @@ def _take_turns(team: Team, bursts: list[tuple[Job, int]]) -> dict[str, Result]:
         for job, calls in reversed(bursts) if rounds % 2 else bursts:
             if team.worker(job).alive and not results[job.provider]:
                 try:
+                    # The card first has to settle at the clock that this provider's power allows.
+                    team.ask("seconds", job, (calls + 1) // 2)
                     seconds[job.provider].append(team.ask("seconds", job, calls))
                 except Failure as failure:
                     results[job.provider] = failed(failure)

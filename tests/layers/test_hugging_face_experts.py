@@ -82,5 +82,5 @@ def test_values_and_gradients(model, implementation, monkeypatch, record_propert
     with jax.default_matmul_precision("highest"):
         found = ours(*in_float32((x, params, cotangent)))
     errors = jax.tree.leaves(jax.tree.map(error, found, in_float32(expected)))
-    record_property("largest error", max(errors))
+    record_property("largest error", float(max(errors)))
     assert max(errors) < 1e-5

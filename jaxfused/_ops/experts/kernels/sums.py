@@ -12,7 +12,7 @@ from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.tiling import ceil_div, next_power_of_two
 from jaxfused._kernels.types import Index
 
-_ROWS, _COLUMNS = 64, 64  # A step loads whole cache lines, and gives each thread 32 values.
+_ROWS, _COLUMNS = 128, 64  # A step loads whole cache lines, and enough of them to hide its wait.
 
 
 def _sum(program: Program) -> None:
