@@ -30,6 +30,7 @@ pytestmark = pytest.mark.internals
 
 BY_ID = {op.id: op for op in OPS}
 NORM, SOFTMAX, LOSS = BY_ID["rms_norm"], BY_ID["log_softmax"], BY_ID["linear_cross_entropy_rows"]
+ROPE = BY_ID["rms_norm_rope"]  # It takes the default back end in both directions, at any size.
 # Without one of these, there is another way to the same kernels.
 REPLACEABLE = [
     "config._check_vma",
@@ -85,8 +86,8 @@ def test_these_tests_cover_every_private_name():
 def test_the_kernels_stay(name, rename):
     rename(name)
     with abstract_h100():
-        records = jaxfused.explain(fused_program(NORM, None), *NORM.inputs())
-    assert ran(records) == both_directions_on(NORM, DEFAULT)
+        records = jaxfused.explain(fused_program(ROPE, None), *ROPE.inputs())
+    assert ran(records) == both_directions_on(ROPE, DEFAULT)
     inputs = sharded_inputs(NORM, cpu_mesh(AUTO), ROWS)
     records = jaxfused.explain(fused_program(NORM, "interpret"), *inputs)
     assert ran(records) == both_directions_on(NORM, "interpret")
