@@ -22,8 +22,8 @@ START_SECONDS = 120
 ROUNDS, ROUNDS_SECONDS = 4, 0.8
 # A turn is a burst of calls, which hides the time that launching takes. On a GPU it has to outlast
 # the swings of the card's clock at its power limit.
-TURN_SECONDS, MOST_CALLS = 0.2, 64
-CPU_TURN_SECONDS = 0.03
+GPU_TURN_SECONDS, CPU_TURN_SECONDS = 0.2, 0.03
+MOST_CALLS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _measure(team: Team, jobs: list[Job], on_gpu: bool, profile: bool) -> dict[s
             elif "status" not in result:
                 result |= checking.verdict(job, digests, expected)
             if case.in_turns or not on_gpu:
-                turn = TURN_SECONDS if on_gpu else CPU_TURN_SECONDS
+                turn = GPU_TURN_SECONDS if on_gpu else CPU_TURN_SECONDS
                 fitting = round(turn / team.ask("seconds", job, 1))
                 bursts.append((job, min(max(fitting, 1), MOST_CALLS)))
             else:
@@ -184,7 +184,7 @@ def _measure(team: Team, jobs: list[Job], on_gpu: bool, profile: bool) -> dict[s
         except Failure as failure:
             results[job.provider] = failed(failure)
 
-    times = _take_turns(team, bursts)
+    times = _take_turns(team, bursts, on_gpu)
     for job, _ in bursts:
         results[job.provider] |= times[job.provider]
         if profile and on_gpu and job.provider in ("jaxfused", "triton"):
@@ -194,7 +194,7 @@ def _measure(team: Team, jobs: list[Job], on_gpu: bool, profile: bool) -> dict[s
     return {name: result for name, result in results.items() if result.keys() & {"us", "reason"}}
 
 
-def _take_turns(team: Team, bursts: list[tuple[Job, int]]) -> dict[str, Result]:
+def _take_turns(team: Team, bursts: list[tuple[Job, int]], on_gpu: bool) -> dict[str, Result]:
     """Each provider's median time, or its failure, or nothing if its worker has died."""
     seconds = collections.defaultdict(list)
     results: dict[str, Result] = {job.provider: {} for job, _ in bursts}
@@ -204,8 +204,9 @@ def _take_turns(team: Team, bursts: list[tuple[Job, int]]) -> dict[str, Result]:
         for job, calls in reversed(bursts) if rounds % 2 else bursts:
             if team.worker(job).alive and not results[job.provider]:
                 try:
-                    # The card first has to settle at the clock that this provider's power allows.
-                    team.ask("seconds", job, (calls + 1) // 2)
+                    if on_gpu:
+                        # An untimed burst lets the card's clock settle under this provider's load.
+                        team.ask("seconds", job, (calls + 1) // 2)
                     seconds[job.provider].append(team.ask("seconds", job, calls))
                 except Failure as failure:
                     results[job.provider] = failed(failure)

@@ -41,7 +41,8 @@ class Backend:
 
 
 # The fastest comes first. The two Triton back ends run the same kernels. `triton` is faster on
-# the experts' products, large norms and wide rows. A kernel that is slower sets `prefers_pallas`.
+# the experts' products, large norms and wide rows. A kernel that is faster on `pallas_triton` sets
+# `prefers_pallas`.
 BACKENDS = {
     "mosaic_gpu": Backend(
         "mosaic_gpu.backend",

@@ -158,7 +158,7 @@ def test_a_version_number_alone_turns_nothing_off(monkeypatch):
         (jaxfused.rms_norm, (32, 4096), True),
     ],
 )
-def test_pallas_comes_first_where_it_compiles_faster_code(op, shape, prefers_pallas):
+def test_pallas_comes_first_where_it_runs_faster(op, shape, prefers_pallas):
     with abstract_h100():
         [record] = jaxfused.explain(op, jax.ShapeDtypeStruct(shape, "bfloat16"))
     assert record.implementation == TRITON_BACKENDS[-1 if prefers_pallas else 0]

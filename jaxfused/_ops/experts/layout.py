@@ -64,7 +64,7 @@ class Layout:
     def saved_columns(self, hidden: Size) -> tuple[Columns, ...]:
         """Where the forward pass saves each projection's pre-activations.
 
-        One array needs less temporary memory than two, because XLA packs it better.
+        They share one array, because a layer whose experts are split then needs less memory.
         """
         return tuple(Columns("pre_activations", n * hidden) for n in range(len(self.projections)))
 

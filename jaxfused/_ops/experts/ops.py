@@ -161,7 +161,7 @@ def _backward_on_all_pairs(
         saved = passes.pre_activations(rows)
     elif in_order is not None:
         # This loop takes one turn if the saved rows are out of order, and otherwise none. A `cond`
-        # would copy them either way. Adding `turn`, which is 0, keeps XLA from hoisting the work.
+        # would copy them either way. Adding `turn`, which is 0, keeps the work inside the loop.
         def again(turn: jax.Array, _: jax.Array) -> jax.Array:
             return passes.pre_activations(rows._replace(edges=rows.edges + turn))
 

@@ -12,7 +12,8 @@ from jaxfused._kernels.tiles.machine import Launch, loop
 from jaxfused._kernels.tiles.tiling import ceil_div, next_power_of_two
 from jaxfused._kernels.types import Index
 
-_ROWS, _COLUMNS = 128, 64  # A step loads whole cache lines, and enough of them to hide its wait.
+# A step loads whole cache lines, and enough of them to hide the memory's latency.
+_ROWS, _COLUMNS = 128, 64
 
 
 def _sum(program: Program) -> None:
