@@ -32,7 +32,7 @@ def items_of(found):
     """Each item's blocks, one for each program of the cluster."""
     [count], table = jax.device_get(found)
     assert count <= len(table)
-    return [[Work(*entry[: len(Work._fields)]) for entry in item] for item in table[:count]]
+    return [[Work(*entry) for entry in item] for item in table[:count]]
 
 
 def assert_in_lockstep(item, shared):
@@ -64,16 +64,22 @@ def test_every_row_and_column_is_in_one_block(groups, rows, across):
 
 @pytest.mark.all_cases
 @pytest.mark.parametrize("shares_left", [False, True])
+@pytest.mark.parametrize("rights", [1, 2])
 @pytest.mark.parametrize(("height", "width"), [(72, 8), (2880, 1408), (384, 2600)])
-def test_every_entry_of_an_outer_product_is_in_one_block(height, width, shares_left):
+def test_every_entry_of_an_outer_product_is_in_one_block(height, width, rights, shares_left):
     plan, groups = Plan(128, 256, shares_left=shares_left), 5
     edges = random_edges(np.random.default_rng(height), groups, 1000)
-    covered, lengths = np.zeros((groups * height, -(-width // plan.columns)), int), []
-    for item in items_of(jax.jit(lambda e: schedule.for_outer(plan, e, height, width))(edges)):
-        assert_in_lockstep(item, lambda w: (w.matrix, w.first if shares_left else w.column_block))
+    covered, lengths = np.zeros((rights, groups * height, -(-width // plan.columns)), int), []
+    make = jax.jit(lambda edges: schedule.for_outer(plan, edges, height, width, rights))
+
+    def shared(work):
+        return work.matrix, work.is_other, work.first if shares_left else work.column_block
+
+    for item in items_of(make(edges)):
+        assert_in_lockstep(item, shared)
         lengths.append(item[0].length)
         for work in item:
-            covered[work.first : work.end, work.column_block] += 1
+            covered[work.is_other, work.first : work.end, work.column_block] += 1
             assert work.matrix * height <= work.first <= work.end <= (work.matrix + 1) * height
             assert work.inner_start == edges[work.matrix]
             assert work.inner_start + work.length == edges[work.matrix + 1]
@@ -100,8 +106,7 @@ def products_on_hopper(op, arguments, implementation=HOPPER):
 @pytest.mark.parametrize("layout", ["plain", "interleaved", "transposed halves"])
 def test_the_layer_lowers(layout):
     arguments = stored_as(layer(dtype="bfloat16"), **LAYOUTS[layout])
-    products = 6 if arguments["packed"] else 7
-    assert products_on_hopper(jaxfused.mixture_of_experts, arguments) == products
+    assert products_on_hopper(jaxfused.mixture_of_experts, arguments) == 6
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)

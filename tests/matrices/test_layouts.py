@@ -85,7 +85,7 @@ def test_no_layout_copies_a_matrix(layout, backend):
     matrix = re.compile(rf"<(7x\d+x\d+|{7 * 256 * 384}|{7 * 256 * 768})x")
     lines = list(filter(matrix.search, readable(lowered).splitlines()))
     ops = {word for line in lines for word in line.split() if word.startswith("stablehlo.")}
-    assert ops == {"stablehlo.custom_call", "stablehlo.reshape"}
+    assert ops == {"stablehlo.custom_call", "stablehlo.reshape", "stablehlo.optimization_barrier"}
 
 
 def test_a_remat_policy_can_save_the_pre_activations():

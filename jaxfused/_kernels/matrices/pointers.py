@@ -55,7 +55,12 @@ def multiplying(
 
 def _multiply(call: Call, launch: Launch, product: Product, operands: Arrays) -> Multiplied:
     if isinstance(product, OuterProduct):
-        return _run_outer(call, launch, product, operands)
+        shared = {name: operands[name] for name in ("left", "edges", "order") if name in operands}
+        results = {}
+        for name, right in product.rights.items():
+            found = _run_outer(call, launch, product, shared | {"right": operands[right]})
+            results[name] = found.results["out"]
+        return Multiplied(results, found.block_columns)
     return _run_rows(call, launch, product, operands)
 
 
@@ -174,8 +179,9 @@ class _Block:
         for number, totals in enumerate(zip(*parts, strict=True)):
             yield _Strip(self, self.column_block * width + number * strip, totals)
 
-    def per_row(self, name: str, reordered: bool = False) -> jax.Array:
-        return widen(self.program.read(name, self.rows_to_read(reordered).at))[:, None]
+    def per_row(self, name: str) -> jax.Array:
+        rows = self.rows_to_read(name in self.product.per_pair)
+        return widen(self.program.read(name, rows.at))[:, None]
 
     def store_per_row(self, name: str, values: jax.Array) -> None:
         program, rows = self.program, self.rows(self.product.reorders)

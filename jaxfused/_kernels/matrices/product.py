@@ -72,7 +72,7 @@ class Block(Protocol):
     def strips(self) -> Iterator[Strip]:
         """The block from left to right, in parts that leave registers for the arithmetic."""
 
-    def per_row(self, name: str, reordered: bool = False) -> jax.Array:
+    def per_row(self, name: str) -> jax.Array:
         """A vector's entry for each row. Floats are widened to float32."""
 
     def store_per_row(self, name: str, values: jax.Array) -> None:
@@ -112,11 +112,14 @@ class RowProduct:
     slots: int | None = None
     # Further results, each a float32 for every block of columns and every row.
     per_block: tuple[str, ...] = ()
-    # Arrays that the epilogue reads entry by entry. They have the factors' dtype and a stride of 1.
+    # Up to two arrays that the epilogue reads entry by entry, in a product that has `slots`. They
+    # have the factors' dtype and a stride of 1.
     loads: tuple[Columns, ...] = ()
     # Operands with one value for each column, or a row of such values for each matrix of a stack.
     # A call may lack them.
     biases: tuple[Columns, ...] = ()
+    # Vectors that `Block.per_row` reads at `order[r]` for row `r`, as it does routing weights.
+    per_pair: tuple[str, ...] = ()
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
 
@@ -142,13 +145,20 @@ class RowProduct:
 class OuterProduct:
     """For each group of rows, `left.T @ right`. That is the gradient of a `RowProduct`'s matrices.
 
-    The operands are `left`, `right`, `edges` and perhaps `order`, and the result is `out`.
+    The operands are `left`, `right`, `edges` and perhaps `order`, and the result is `out`. If it
+    `has_other`, `left` also meets `other_right`, which gives `other_out` of the same type.
     """
 
     name: str
     out: jax.ShapeDtypeStruct
     transposed: bool = False  # Whether each group's result is stored transposed.
     slots: int | None = None  # As in `RowProduct`.
+    has_other: bool = False
+
+    @property
+    def rights(self) -> dict[str, str]:
+        """The right factor of each result."""
+        return {"out": "right", "other_out": "other_right"} if self.has_other else {"out": "right"}
 
 
 Product: TypeAlias = RowProduct | OuterProduct

@@ -1,5 +1,6 @@
 """The expert layer's forward and backward pass over some rows, as lists of steps."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -47,6 +48,18 @@ class Passes:
     def slots(self) -> Size:
         return self.arrays["indices"].shape[1]
 
+    @property
+    def _pair_weights(self) -> jax.Array:
+        return self.arrays["weights"].reshape(self.arrays["weights"].size)
+
+    @property
+    def _weighs_hidden(self) -> bool:
+        """Which factor of down's gradient gets the routing weights: `hidden`, or else `dy`.
+
+        `hidden` is the cheaper one, but in float16 under loss scaling it would underflow.
+        """
+        return bool(jnp.finfo(self.arrays["dy"].dtype).minexp <= jnp.finfo(jnp.float32).minexp)
+
     def line_up(self, must_sort: bool = True) -> Rows:
         """Make a row of every pair. XLA merges the backward pass's sort with the forward pass's."""
         indices, experts = self.arrays["indices"], self.arrays["down"].shape[0]
@@ -85,58 +98,30 @@ class Passes:
         self, rows: Rows, saved: jax.Array, wanted: Mapping[str, DType], onto: Arrays | None = None
     ) -> Arrays:
         """Return the `wanted` gradients in their dtypes, added `onto` those of other rows."""
-        arrays, layout, onto = self.arrays, self.layout, onto or {}
-        dy, weights = arrays["dy"], arrays["weights"].reshape(arrays["weights"].size)
-        grouped = {"edges": rows.edges}
-        gathered = {"edges": rows.edges, "order": rows.order}
+        onto = onto or {}
 
-        # 1. Go back through down and the gating. The gradient of down needs the routing weights on
-        # one of its factors, and the middle is the cheaper one. In float16 under loss scaling that
-        # would underflow, so there they go on `dy`.
-        weighs = bool(jnp.finfo(dy.dtype).minexp <= jnp.finfo(jnp.float32).minexp)
-        step = HiddenGradient(
-            self.name, self.precision, self.gating, layout, self.slots, weighs, rows.by_pair
-        )
-        found = self.apply(
-            step, dy=dy, down=arrays["down"], pre_activations=saved, weights=weights, **gathered
-        )
+        # 1. Go back through down and the gating.
+        found = self._hidden_gradient(rows, saved)
 
-        # 2. Each gradient that is wanted follows from that.
-        def outer(dtype: DType, transposed: bool, left: jax.Array, right: jax.Array) -> jax.Array:
-            step = GroupedOuter(self.name, self.precision, dtype, transposed, self.slots)
-            return self.apply(step, left=left, right=right, **gathered)["out"]
-
-        def of_down(dtype: DType) -> jax.Array:
-            if weighs:
-                return outer(dtype, not layout.transpose_down, dy, found["hidden"])
-            of_tokens = widen(take_rows(dy, rows.order // jax.core.max_dim(self.slots, 1)))
-            drows = (of_tokens * take_rows(weights[:, None], rows.order)).astype(dy.dtype)
-            step = GroupedOuter(self.name, self.precision, dtype, not layout.transpose_down)
-            return self.apply(step, left=drows, right=found["hidden"], **grouped)["out"]
-
-        def gradient(name: str, dtype: DType) -> jax.Array:
-            match name:
-                case "weights":
-                    return self._dweights(rows, found["dweights"]).astype(dtype)
-                case "down":
-                    return of_down(dtype)
-                case "gate" | "up":
-                    return outer(dtype, layout.transpose_up, arrays["x"], found[f"dpre_{name}"])
-                case "down_bias":
-                    step = GroupedSum(self.name, dtype, self.slots)
-                    return self.apply(step, rows=dy, weights=weights, **gathered)["out"]
-                case _:
-                    dpre = found[f"dpre_{name.removesuffix('_bias')}"]
-                    return self.apply(GroupedSum(self.name, dtype), rows=dpre, **grouped)["out"]
-
+        # 2. The gradient of down comes first, which frees `hidden` before `_dx` makes the largest
+        # array. Without the barrier, XLA would pick an order of its own.
         gradients = {}
-        for name, dtype in wanted.items():
-            earlier = onto.get(f"d{name}")
-            if name == "x":
-                gradients["dx"] = self._dx(rows, found, earlier)
-            else:
-                own = gradient(name, dtype)
-                gradients[f"d{name}"] = own if earlier is None else earlier + own
+        if "down" in wanted:
+            ddown = self._ddown(rows, found["hidden"], wanted["down"])
+            found, gradients["ddown"] = lax.optimization_barrier((found, ddown))
+        if "x" in wanted:
+            gradients["dx"] = self._dx(rows, found, onto.get("dx"))
+
+        # 3. The routing weights come last, so the router's backward pass finds this memory free.
+        others = self._dgate_and_dup(rows, found, wanted) | self._dbiases(rows, found, wanted)
+        dots, others = lax.optimization_barrier((found["dweights"], others))
+        gradients |= others
+        if "weights" in wanted:
+            gradients["dweights"] = self._dweights(rows, dots).astype(wanted["weights"])
+
+        for name, earlier in onto.items():
+            if name != "dx":
+                gradients[name] += earlier
         return gradients
 
     def _hidden(self, rows: Rows, saves: bool) -> Arrays:
@@ -153,11 +138,77 @@ class Passes:
             **_given(order=rows.order, edges=edges, matrices=rows.matrices),
         )
 
+    def _hidden_gradient(self, rows: Rows, saved: jax.Array) -> Arrays:
+        step = HiddenGradient(
+            self.name,
+            self.precision,
+            self.gating,
+            self.layout,
+            self.slots,
+            self._weighs_hidden,
+            rows.by_pair,
+        )
+        return self.apply(
+            step,
+            dy=self.arrays["dy"],
+            down=self.arrays["down"],
+            pre_activations=saved,
+            weights=self._pair_weights,
+            edges=rows.edges,
+            order=rows.order,
+        )
+
     def _collect(
         self, values: jax.Array, rows: Rows, weights: jax.Array | None, onto: jax.Array | None
     ) -> jax.Array:
         operands = _given(onto=onto, rows=values, **rows.by_token, weights=weights)
         return self.apply(Collect(self.name), **operands)["y"]
+
+    def _outer(self, rows: Rows, dtype: DType, transposed: bool, **factors: jax.Array) -> Arrays:
+        step = GroupedOuter(self.name, self.precision, dtype, transposed, self.slots)
+        return self.apply(step, **factors, edges=rows.edges, order=rows.order)
+
+    def _dgate_and_dup(self, rows: Rows, dpre: Arrays, wanted: Mapping[str, DType]) -> Arrays:
+        """Return those that are wanted. In one dtype they share a step, which reads `x` once."""
+        outer = functools.partial(
+            self._outer, rows, transposed=self.layout.transpose_up, left=self.arrays["x"]
+        )
+        names = [name for name in self.layout.stored if name in wanted]
+        if len(names) == 2 and wanted["gate"] == wanted["up"]:
+            both = outer(wanted["up"], right=dpre["dpre_gate"], other_right=dpre["dpre_up"])
+            return {"dgate": both["out"], "dup": both["other_out"]}
+        return {
+            f"d{name}": outer(wanted[name], right=dpre[f"dpre_{name}"])["out"] for name in names
+        }
+
+    def _dbiases(self, rows: Rows, dpre: Arrays, wanted: Mapping[str, DType]) -> Arrays:
+        gradients = {}
+        for name in self.layout.stored:
+            if (dtype := wanted.get(f"{name}_bias")) is not None:
+                step = GroupedSum(self.name, dtype)
+                gradients[f"d{name}_bias"] = self.apply(
+                    step, rows=dpre[f"dpre_{name}"], edges=rows.edges
+                )["out"]
+        if (dtype := wanted.get("down_bias")) is not None:
+            step = GroupedSum(self.name, dtype, self.slots)
+            gradients["ddown_bias"] = self.apply(
+                step,
+                rows=self.arrays["dy"],
+                weights=self._pair_weights,
+                edges=rows.edges,
+                order=rows.order,
+            )["out"]
+        return gradients
+
+    def _ddown(self, rows: Rows, hidden: jax.Array, dtype: DType) -> jax.Array:
+        dy, transposed = self.arrays["dy"], not self.layout.transpose_down
+        if self._weighs_hidden:
+            return self._outer(rows, dtype, transposed, left=dy, right=hidden)["out"]
+        weights = self._pair_weights[:, None]
+        of_tokens = widen(take_rows(dy, rows.order // jax.core.max_dim(self.slots, 1)))
+        drows = (of_tokens * take_rows(weights, rows.order)).astype(dy.dtype)
+        step = GroupedOuter(self.name, self.precision, dtype, transposed)
+        return self.apply(step, left=drows, right=hidden, edges=rows.edges)["out"]
 
     def _dx(self, rows: Rows, dpre: Arrays, onto: jax.Array | None) -> jax.Array:
         """Take the pre-activations' gradients back through gate and up, and sum each token's."""

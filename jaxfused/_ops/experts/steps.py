@@ -180,7 +180,8 @@ class GroupedProduct(Step):
 class GroupedOuter(Step):
     """Each group's `left.T @ right`, which is the gradient of its matrix.
 
-    With `slots` and the operand `order`, each row gathers its token from `left`.
+    With `slots` and the operand `order`, each row gathers its token from `left`. With the operand
+    `other_right`, it also returns `other_out`, which is `left.T @ other_right`.
     """
 
     precision: lax.Precision
@@ -191,8 +192,21 @@ class GroupedOuter(Step):
     kernels = products.GROUPED_OUTER
 
     def reference(
-        self, left: jax.Array, right: jax.Array, edges: jax.Array, order: jax.Array | None = None
+        self,
+        left: jax.Array,
+        right: jax.Array,
+        edges: jax.Array,
+        order: jax.Array | None = None,
+        other_right: jax.Array | None = None,
     ) -> Arrays:
+        results = {"out": self._outer(left, right, edges, order)}
+        if other_right is not None:
+            results["other_out"] = self._outer(left, other_right, edges, order)
+        return results
+
+    def _outer(
+        self, left: jax.Array, right: jax.Array, edges: jax.Array, order: jax.Array | None
+    ) -> jax.Array:
         def of_rows(rows: jax.Array) -> jax.Array:
             sources = rows if order is None else _tokens(_pairs(rows, order), self.slots or 1)
             return product(take_rows(left, sources).T, take_rows(right, rows), self.precision)
@@ -200,7 +214,7 @@ class GroupedOuter(Step):
         shape = edges.shape[0] - 1, left.shape[1], right.shape[1]
         zeros = jnp.zeros_like(right, accumulator(left.dtype), shape)
         out = summed_by_group(of_rows, edges, right.shape[0], zeros)
-        return {"out": (out.mT if self.transposed else out).astype(self.dtype)}
+        return (out.mT if self.transposed else out).astype(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ only once.
 | `consumer.py` | A warpgroup that multiplies |
 | `multiplying.py` | Its loop on the tensor cores |
 | `epilogue.py` | The `Block` that an epilogue sees |
-| `rows.py` | Moves a block's rows between registers and global memory |
+| `reader.py` | Reads the arrays that an epilogue loads, which come through the ring too |
+| `rows.py` | Writes a block's rows to global memory |
 | `biases.py` | Brings a block's biases to the threads that hold their columns |
 | `interleaving.py` | Separates interleaved columns, and merges them |
 
@@ -29,7 +30,7 @@ These files share some words, besides those that `matrices/product.py` explains:
 | fragment | 16 columns of a slab, in a warpgroup's registers |
 | strip | The fragments of all the totals at the same columns, as an epilogue sees them |
 | box | Rows of 64 elements in shared memory, which one copy fills or empties |
-| stage | The boxes of both factors for one step |
+| stage | The boxes of both factors for one step, or those that an epilogue loads |
 
 Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
 products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy

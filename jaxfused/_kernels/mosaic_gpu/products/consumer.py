@@ -17,8 +17,9 @@ from jaxfused._kernels.mosaic_gpu.products.biases import Bias
 from jaxfused._kernels.mosaic_gpu.products.epilogue import Block, Slab
 from jaxfused._kernels.mosaic_gpu.products.multiplying import Multiplier
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
-from jaxfused._kernels.mosaic_gpu.products.ring import WAIT, Ring, Thread
-from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS, Mover, Reader, rows_from
+from jaxfused._kernels.mosaic_gpu.products.reader import Reader
+from jaxfused._kernels.mosaic_gpu.products.ring import WAIT, Ring, Thread, steps_of
+from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS, Writer, rows_from
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
 
 
@@ -58,7 +59,7 @@ class Consumer:
 
         def pass_over() -> None:
             self._wait_for_turn(number)
-            self._multiplier.multiply(0, step, work.length)
+            self._multiplier.multiply(0, step, self._ring.block_steps(work.length) * BOX)
 
         def own_part() -> None:
             lax.cond(first < work.end, lambda: self._work_on(work, first, step, number), pass_over)
@@ -77,18 +78,14 @@ class Consumer:
     def _work_on(self, work: Work, first: jax.Array, step: jax.Array, number: jax.Array) -> None:
         plan, product, arrays, lane = self._plan, self._product, self._arrays, self._thread.lane
 
-        # What the epilogue will read is asked for before the product, so that it need not wait.
+        # Small operands are asked for before the product, so that the epilogue need not wait.
         tops = [first + slab * BOX + self._thread.warp * WARP_ROWS for slab in range(plan.slabs)]
         rows = reordered = [rows_from(top, work.end, lane, None) for top in tops]
         if product.slots is not None:
             reordered = [rows_from(top, work.end, lane, arrays["order"]) for top in tops]
-        boxes = [
-            (own, work.column_block * plan.columns + offset)
-            for own in (reordered if product.reorders else rows)
-            for offset in range(0, plan.columns, BOX)
+        per_pair = [
+            {name: own.entries(arrays[name]) for name in product.per_pair} for own in reordered
         ]
-        mover = Mover(self._staging, self._thread, self._warpgroup)
-        reader = Reader(mover, [(arrays[own.name], own.first) for own in product.loads], boxes)
         span = plan.columns // product.totals
         biases = {
             own: Bias(arrays[own.name], own, work, span, product.columns, lane)
@@ -98,10 +95,21 @@ class Consumer:
 
         self._wait_for_turn(number)
         slabs = self._multiplied(plan.slabs, work, first, step)
+        writer = Writer(self._staging, self._thread, self._warpgroup)
+        top, after_factors = tops[0] - work.first, step + steps_of(work.length)
+        reader = Reader(self._ring, after_factors, top, lane, len(product.loads))
 
         def finish(which: int) -> None:
             slab = Slab(
-                work, slabs[which], rows[which], reordered[which], lane, mover, reader, biases
+                work,
+                slabs[which],
+                rows[which],
+                reordered[which],
+                lane,
+                writer,
+                reader,
+                biases,
+                per_pair[which],
             )
             Block(self._call, product, arrays, slab).finish()
 

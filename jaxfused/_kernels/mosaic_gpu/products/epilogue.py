@@ -24,7 +24,8 @@ from jaxfused._kernels.mosaic_gpu.assembly import (
 from jaxfused._kernels.mosaic_gpu.products import interleaving
 from jaxfused._kernels.mosaic_gpu.products.biases import Bias
 from jaxfused._kernels.mosaic_gpu.products.plan import BOX
-from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Mover, Reader, Rows, rounded
+from jaxfused._kernels.mosaic_gpu.products.reader import Reader
+from jaxfused._kernels.mosaic_gpu.products.rows import PAIRS, Rows, Writer, rounded
 from jaxfused._kernels.mosaic_gpu.products.schedule import Work
 from jaxfused._kernels.row import widen
 from jaxfused._kernels.tiles.machine import Arithmetic
@@ -78,9 +79,10 @@ class Slab(NamedTuple):
     rows: Rows
     reordered_rows: Rows
     lane: jax.Array
-    mover: Mover
+    writer: Writer
     reader: Reader
     biases: Mapping[Columns, Bias]
+    per_pair: Mapping[str, Sequence[jax.Array]]  # The entries of each thread's two rows.
 
 
 class Block:
@@ -111,10 +113,9 @@ class Block:
                 totals = interleaving.separated(left, right, self.slab.lane)
             yield _Strip(self, number * FRAGMENT_COLUMNS, totals)
 
-    def per_row(self, name: str, reordered: bool = False) -> jax.Array:
-        ref = self.arrays[name].ref
-        values = [widen(ref[jnp.maximum(row, 0)]) for row in self.rows(reordered).in_fragment]
-        return _spread(values)
+    def per_row(self, name: str) -> jax.Array:
+        values = self.slab.per_pair.get(name) or self.slab.rows.entries(self.arrays[name])
+        return _spread([widen(value) for value in values])
 
     def store_per_row(self, name: str, values: jax.Array) -> None:
         self._store_per_row(name, _own_columns("max.f32", values))
@@ -212,7 +213,7 @@ class _Strip:
             end = columns.first + columns.stride * block.product.columns
             if array.ref.dtype.itemsize == 4:
                 [values] = fragments  # Only arrays in the factors' dtype are interleaved.
-                block.slab.mover.store_float32(array, rows, first, end, values)
+                block.slab.writer.store_float32(array, rows, first, end, values)
                 continue
             unsent = block.unsent.setdefault(columns, [])
             if len(fragments) == 2:
@@ -223,4 +224,4 @@ class _Strip:
                 box_first = first + len(fragments) * FRAGMENT_COLUMNS - BOX
                 whole_boxes.append((array, rows, box_first, end, block.unsent.pop(columns)))
         for box in whole_boxes:
-            block.slab.mover.store(*box)
+            block.slab.writer.store(*box)

@@ -1,7 +1,7 @@
 """Launches a product, and gives each of a program's three warpgroups its role."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jaxfused._kernels.mosaic_gpu.products.plan import (
     STAGING_BOXES,
     Plan,
 )
-from jaxfused._kernels.mosaic_gpu.products.ring import Ring, steps_of
+from jaxfused._kernels.mosaic_gpu.products.ring import Ring
 from jaxfused._kernels.mosaic_gpu.products.rows import WARP_ROWS
 from jaxfused._kernels.mosaic_gpu.products.schedule import Schedule, Work
 from jaxfused._kernels.tiles.tiling import ceil_div
@@ -41,10 +41,11 @@ def multiply(call: Call, product: Product, operands: Arrays) -> Multiplied:
     plan, operands = plans.for_product(call, product), dict(operands)
     if isinstance(product, OuterProduct):
         groups, height, width = product.out.shape
-        blocks = schedule.for_outer(plan, operands.pop("edges"), height, width)
+        blocks = schedule.for_outer(plan, operands.pop("edges"), height, width, len(product.rights))
         out = jax.ShapeDtypeStruct((groups * height, width), product.out.dtype)
-        results = _launch(call, product, plan, blocks, operands, {"out": out})
-        return Multiplied({"out": results["out"].reshape(product.out.shape)}, plan.columns)
+        results = _launch(call, product, plan, blocks, operands, dict.fromkeys(product.rights, out))
+        results = {name: array.reshape(product.out.shape) for name, array in results.items()}
+        return Multiplied(results, plan.columns)
 
     rows, block_columns = product.rows(call.operands), plan.columns // product.totals
     edges = operands.pop("edges", jnp.array([0, rows], jnp.int32))
@@ -67,8 +68,8 @@ def _launch(
     clusters = min(call.card.multiprocessors // CLUSTER, blocks.table.shape[0])
     names, dtype = [*operands, *results], call.main.dtype
 
-    # An outer product's loader holds two steps' token numbers, which would spill with 40 registers.
-    loading_registers = 56 if isinstance(product, OuterProduct) else 40
+    # A loader that holds two lists of row numbers would spill with 40 registers.
+    loading_registers = 56 if isinstance(product, OuterProduct) or product.loads else 40
     # A stage is full once the warp that starts the copy engine has arrived, and with it each of the
     # loader's 128 threads if they copy too.
     arrivals = 129 if all_threads_copy(product) else 1
@@ -79,17 +80,20 @@ def _launch(
             for name, ref in zip(names, refs, strict=True)
         }
         ring = Ring(plan, stages, barriers, arrivals)
-        over_work = functools.partial(_over_work, arrays, clusters)
+        over_work = functools.partial(_over_work, arrays, ring, clusters)
         warpgroup = lax.axis_index("warpgroup")
 
         def as_loader() -> None:
             plgpu.set_max_registers(loading_registers, action="decrease")
-            loader = Loader(product, arrays, ring)
-            loader.run(lambda: over_work(loader.load))
+            loaders = [Loader(product, own, ring) for own in _variants(arrays)]
+            loaders[0].run(lambda: over_work([loader.load for loader in loaders]))
 
         def as_consumer() -> None:
             plgpu.set_max_registers((_REGISTERS - loading_registers) // 2, action="increase")
-            over_work(Consumer(call, product, arrays, ring, staging, warpgroup).take)
+            consumers = [
+                Consumer(call, product, own, ring, staging, warpgroup) for own in _variants(arrays)
+            ]
+            over_work([consumer.take for consumer in consumers])
             assembly.run("cp.async.bulk.wait_group 0;")
 
         lax.cond(warpgroup == 2, as_loader, as_consumer)
@@ -121,12 +125,23 @@ def _launch(
     return dict(zip(results, found, strict=True))
 
 
+def _variants(arrays: dict[str, Memory]) -> list[dict[str, Memory]]:
+    """The arrays as a block sees them, by its `is_other`. The copy engine needs code for each."""
+    if "other_out" not in arrays:
+        return [arrays]
+    return [arrays, arrays | {"right": arrays["other_right"], "out": arrays["other_out"]}]
+
+
 def _over_work(
     arrays: Mapping[str, Memory],
+    ring: Ring,
     clusters: int,
-    take: Callable[[Work, jax.Array, jax.Array], None],
+    takers: Sequence[Callable[[Work, jax.Array, jax.Array], None]],
 ) -> jax.Array:
-    """Give `take` each of this program's blocks, its first step and its number. Count the steps."""
+    """Hand each of this program's blocks to its variant's taker, and count the steps.
+
+    A taker gets the block, its first step and its number.
+    """
     table, cluster = arrays["table"].ref, lax.axis_index("cluster")
     rank = lax.axis_index("rank")
 
@@ -137,8 +152,8 @@ def _over_work(
     def turn(number: jax.Array, state: tuple[Work, jax.Array]) -> tuple[Work, jax.Array]:
         work, step = state
         following = read(number + 1)  # It arrives while this block is worked on.
-        take(work, step, number)
-        return following, step + steps_of(work.length)
+        lax.switch(work.is_other, [functools.partial(take, work, step, number) for take in takers])
+        return following, step + ring.block_steps(work.length)
 
     turns, zero = schedule.turn_count(cluster, arrays["items"].ref[0], clusters), jnp.int32(0)
     return lax.fori_loop(0, turns, turn, (read(zero), zero))[1]

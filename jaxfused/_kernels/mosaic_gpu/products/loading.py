@@ -77,6 +77,8 @@ class Loader:
             self._load_outer(self._product, work, first_step)
         else:
             self._load_rows(self._product, work, first_step)
+            if self._product.loads:
+                self._load_for_epilogue(self._product, work, first_step + steps_of(work.length))
 
     def _load_rows(self, product: RowProduct, work: Work, first_step: jax.Array) -> None:
         rows = []
@@ -99,6 +101,22 @@ class Loader:
             stop = jnp.where(has_matrix, steps, steps + (number == 0))
             lax.fori_loop(start, stop, functools.partial(load_step, term, first_step - start), None)
             first_step += steps
+
+    def _load_for_epilogue(self, product: RowProduct, work: Work, first_step: jax.Array) -> None:
+        """Fill the stages that `reader.py` reads."""
+        plan = self._plan
+        rows = self._rows(work.first, work.end, plan.rows, 1 if product.reorders else None)
+
+        def load_step(number: Index, _: None) -> None:
+            stage = self._ring.acquire(first_step + number)
+            column = work.column_block * plan.columns + number * BOX
+            self._start(stage, work, [], [])
+            for position, load in enumerate(product.loads):
+                at = position * plan.rows
+                self._copy(stage, at, load.name, rows, load.first + column, boxes=1)
+            self._arrive(stage)
+
+        lax.fori_loop(0, plan.epilogue_steps, load_step, None)
 
     def _right_boxes(self, product: RowProduct, term: Term, work: Work, inner: Index) -> list[_Box]:
         rights = term.rights[:1] if product.is_interleaved else term.rights

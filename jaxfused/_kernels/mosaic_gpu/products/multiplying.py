@@ -23,40 +23,42 @@ _DEPTH = 16  # Inner positions of one instruction.
 _BETWEEN_BOXES = BOX_BYTES >> 4 << 16
 _HIGH_WORD = 8 * ROW_BYTES >> 4 | 1 << 30
 
-# A step's instructions run while the next step's are issued, so a stage is released a step late.
-# The first instruction overwrites the totals, which therefore need no zeros.
-_LOOP = """
-    .reg .pred complete, adds, goes_on, ends, wraps;
-    .reg .b32 stage, phase, length, barrier, previous, left, right, low;
-    .reg .b64 a, b;
-    mov.b32 stage, $stage;
-    mov.b32 phase, $phase;
-    mov.b32 length, $length;
-    mov.b32 previous, 0;
-    setp.ne.b32 adds, 0, 0;
-step:
+_STEP = """{
     mad.lo.s32 barrier, stage, $barrier_bytes, $full;
     mad.lo.s32 left, stage, $stage_size, $left;
     mad.lo.s32 right, stage, $stage_size, $right;
 waiting:
     mbarrier.try_wait.parity.shared::cta.b64 complete, [barrier], phase;
     @!complete bra waiting;
-
     MULTIPLY
-    wgmma.wait_group.sync.aligned 1;
-    and.pred adds, adds, $releases;
-    @adds mbarrier.arrive.shared::cluster.b64 _, [previous];
+}"""
 
+# A step's instructions run while the next step's are issued, so a stage is released a step late.
+# The first step overwrites the totals, and has code of its own so that the assembler sees that.
+# Otherwise it would keep their registers for them throughout, and the epilogue could not reuse any.
+_LOOP = """
+    .reg .pred complete, ends, wraps;
+    .reg .b32 stage, phase, length, barrier, previous, left, right, low;
+    .reg .b64 a, b;
+    mov.b32 stage, $stage;
+    mov.b32 phase, $phase;
+    mov.b32 length, $length;
+    FIRST_STEP
+again:
     mad.lo.s32 previous, stage, $barrier_bytes, $empty;
+    sub.s32 length, length, 64;
+    setp.le.s32 ends, length, 0;
+    @ends bra done;
     add.s32 stage, stage, 1;
     setp.eq.s32 wraps, stage, $stages;
     selp.b32 stage, 0, stage, wraps;
     @wraps xor.b32 phase, phase, 1;
-    sub.s32 length, length, 64;
-    setp.gt.s32 goes_on, length, 0;
-    setp.eq.b32 adds, 0, 0;
-    @goes_on bra step;
 
+    LATER_STEP
+    wgmma.wait_group.sync.aligned 1;
+    @$releases mbarrier.arrive.shared::cluster.b64 _, [previous];
+    bra again;
+done:
     @$passes_turn mbarrier.arrive.shared::cta.b64 _, [$turn];
     wgmma.wait_group.sync.aligned 0;
     @$releases mbarrier.arrive.shared::cluster.b64 _, [previous];
@@ -77,13 +79,6 @@ class Multiplier:
 
         first_slab = 0 if plan.ping_pong else warpgroup * plan.slabs
         low_word = (ring.address & 0x3FFFF) >> 4 | _BETWEEN_BOXES
-        # Lane n of each warp releases a stage to the cluster's program n.
-        [empty] = assembly.compute(
-            "mapa.shared::cluster.u32 $out, $own, $program;",
-            [assembly.scalar("int32")],
-            own=ring.empty(0),
-            program=thread.lane & (CLUSTER - 1),
-        )
         self._operands: dict[str, assembly.Operand] = {
             "left": low_word + first_slab * (BOX_BYTES >> 4),
             "right": low_word + (plan.rows * ROW_BYTES >> 4),
@@ -91,7 +86,7 @@ class Multiplier:
             "stages": plan.stages,
             "barrier_bytes": BARRIER_BYTES,
             "full": ring.full(0),
-            "empty": empty,
+            "empty": ring.empty_in_cluster(0, thread.lane),
             "releases": thread.lane < CLUSTER,
             "turn": ring.turn(1 - warpgroup),
             "passes_turn": thread.lane < int(plan.ping_pong),
@@ -106,8 +101,11 @@ class Multiplier:
         """
         fragments = self._ring.plan.columns // assembly.FRAGMENT_COLUMNS
         stage, phase = self._ring.position(first_step)
+        first, later = (
+            _STEP.replace("MULTIPLY", self._step(slabs, adds)) for adds in (False, True)
+        )
         found = assembly.run(
-            _LOOP.replace("MULTIPLY", self._step(slabs)),
+            _LOOP.replace("FIRST_STEP", first).replace("LATER_STEP", later),
             [assembly.fragment("float32")] * (slabs * fragments),
             stage=stage,
             phase=phase,
@@ -116,18 +114,18 @@ class Multiplier:
         )
         return [found[slab * fragments : (slab + 1) * fragments] for slab in range(slabs)]
 
-    def _step(self, slabs: int) -> str:
+    def _step(self, slabs: int, adds: bool) -> str:
         """One step's PTX. If a group ends inside it, it skips the instructions that add zeros."""
         if not (self._ends_anywhere and slabs):
-            return self._instructions(slabs, BOX)
+            return self._instructions(slabs, BOX, adds)
         # A branch inside one batch of instructions would make the assembler run them one by one.
         lines = []
         for depth in range(BOX, _DEPTH, -_DEPTH):
             lines.append(f"setp.le.s32 ends, length, {depth - _DEPTH}; @ends bra below{depth};")
-            lines.append(f"{self._instructions(slabs, depth)} bra issued; below{depth}:")
-        return "\n".join([*lines, self._instructions(slabs, _DEPTH), "issued:"])
+            lines.append(f"{self._instructions(slabs, depth, adds)} bra issued; below{depth}:")
+        return "\n".join([*lines, self._instructions(slabs, _DEPTH, adds), "issued:"])
 
-    def _instructions(self, slabs: int, depth: int) -> str:
+    def _instructions(self, slabs: int, depth: int, adds: bool) -> str:
         columns, type_ = self._ring.plan.columns, PTX_TYPES[self._dtype]
         wgmma = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH}.f32.{type_}.{type_}"
         transposes = f"{int(self._left_runs_down)}, {int(self._right_runs_down)}"
@@ -146,6 +144,6 @@ class Multiplier:
                 registers = range(slab * columns // 2, (slab + 1) * columns // 2)
                 totals = ", ".join(f"$out{register}" for register in registers)
                 lines.append(
-                    f"{wgmma} {{{totals}}}, a, b, {1 if inner else 'adds'}, 1, 1, {transposes};"
+                    f"{wgmma} {{{totals}}}, a, b, {int(adds or inner > 0)}, 1, 1, {transposes};"
                 )
         return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])

@@ -50,6 +50,13 @@ class Plan:
     # Whether a cluster's blocks lie side by side and share the left factor. Otherwise one lies
     # above the other, and they share the right factor.
     shares_left: bool = False
+    # Whether the epilogue loads arrays. They come through the ring, which rules out ping-pong: the
+    # other warpgroup's factors would wait behind them.
+    has_loads: bool = False
+
+    @property
+    def epilogue_steps(self) -> int:
+        return self.columns // BOX if self.has_loads else 0
 
     @property
     def slabs(self) -> int:
@@ -73,6 +80,9 @@ _STEP_COSTS = {
     Plan(128, 256): 1.0,
     Plan(128, 192, ping_pong=True): 1.03,
     Plan(128, 128, ping_pong=True): 1.13,
+    Plan(128, 256, has_loads=True): 1.0,
+    Plan(128, 192, has_loads=True): 1.1,
+    Plan(128, 128, has_loads=True): 1.3,
 }
 # Without ping-pong the tensor cores wait for the epilogue, for about this many steps.
 _SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
@@ -93,9 +103,14 @@ def for_product(call: Call, product: Product) -> Plan:
         epilogue = _LONG_EPILOGUE if product.has_long_epilogue else _SHORT_EPILOGUE
         return turns * plan.columns * (steps + (0 if plan.ping_pong else epilogue))
 
-    # A block of 192 columns leaves registers only for an epilogue that stores it.
+    def suits(plan: Plan) -> bool:
+        # In ping-pong, a block of 192 columns leaves registers only for an epilogue that stores it.
+        if plan.ping_pong and plan.columns == 192 and not only_stores:
+            return False
+        return plan.has_loads == bool(product.loads)
+
     only_stores = product.slots is None and not product.has_long_epilogue and product.totals == 1
-    return min((plan for plan in _STEP_COSTS if only_stores or plan.columns != 192), key=cost)
+    return min(filter(suits, _STEP_COSTS), key=cost)
 
 
 def _for_outer(product: OuterProduct) -> Plan:

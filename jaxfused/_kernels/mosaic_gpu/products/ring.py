@@ -86,6 +86,10 @@ class Ring:
     def barrier_count(plan: Plan) -> int:
         return 2 * plan.stages + 2
 
+    def block_steps(self, length: jax.Array) -> jax.Array:
+        """All the steps of a block: those of its inner axis, and then its epilogue's."""
+        return steps_of(length) + self.plan.epilogue_steps
+
     def position(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The stage and the phase of a step, counted from the program's start."""
         stages = jnp.uint32(self.plan.stages)
@@ -97,6 +101,16 @@ class Ring:
 
     def empty(self, stage: Index) -> jax.Array:
         return self.full(stage + self.plan.stages)
+
+    def empty_in_cluster(self, stage: Index, lane: jax.Array) -> jax.Array:
+        """A stage's `empty` barrier, which for lane n is that of the cluster's program n."""
+        [first] = assembly.compute(
+            "mapa.shared::cluster.u32 $out, $own, $program;",
+            [assembly.scalar("int32")],
+            own=self.empty(0),
+            program=lane & (CLUSTER - 1),
+        )
+        return first + stage * BARRIER_BYTES
 
     def turn(self, warpgroup: Index) -> jax.Array:
         """In ping-pong, the barrier that lets a warpgroup start on its next block."""

@@ -1,6 +1,6 @@
-"""Moves a warp's 16 rows of a block between registers and global memory.
+"""Writes a warp's 16 rows of a block from registers to global memory.
 
-In a fragment a thread has only two neighbouring columns, so its own accesses would waste most of
+In a fragment a thread has only two neighbouring columns, so its own stores would waste most of
 each cache line. The 16-bit values therefore pass through a swizzled box in shared memory. On the
 other side of it, eight lanes take one row's 128 bytes, or the copy engine takes all 16 rows.
 """
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfused._kernels.mosaic_gpu import assembly
-from jaxfused._kernels.mosaic_gpu.assembly import FRAGMENT_COLUMNS, REGISTERS, Memory
+from jaxfused._kernels.mosaic_gpu.assembly import REGISTERS, Memory
 from jaxfused._kernels.mosaic_gpu.products import copy_engine
 from jaxfused._kernels.mosaic_gpu.products.multiplying import PTX_TYPES
 from jaxfused._kernels.mosaic_gpu.products.plan import (
@@ -68,6 +68,10 @@ class Rows(NamedTuple):
     first: jax.Array | None  # The first of the warp's, if they are consecutive.
     end: jax.Array
 
+    def entries(self, vector: Memory) -> list[jax.Array]:
+        """A vector's entries for the two rows of a fragment."""
+        return [vector.ref[jnp.maximum(row, 0)] for row in self.in_fragment]
+
 
 def rows_from(first: jax.Array, end: jax.Array, lane: jax.Array, order: Memory | None) -> Rows:
     """A warp's rows from `first` on, or the rows that `order` maps those to."""
@@ -106,23 +110,14 @@ def rounded(values: jax.Array, array: Memory) -> list[jax.Array]:
     return assembly.run("\n".join(lines), [assembly.scalar("int32")] * PAIRS, values=values)
 
 
-def _widened(pairs: Sequence[jax.Array], array: Memory) -> jax.Array:
-    """The inverse of `rounded`."""
-    lines, type_ = [".reg .b16 low, high;"], PTX_TYPES[array.ref.dtype]
-    for n in range(PAIRS):
-        lines.append(f"mov.b32 {{low, high}}, $pairs{n};")
-        lines.append(f"cvt.f32.{type_} $out{2 * n}, low; cvt.f32.{type_} $out{2 * n + 1}, high;")
-    return assembly.run("\n".join(lines), [assembly.fragment("float32")], pairs=pairs)[0]
-
-
-class Mover:
-    """Moves one warp's rows of one block to and from global memory, using its boxes in turn."""
+class Writer:
+    """Writes one warp's rows of one block to global memory, using its boxes in turn."""
 
     def __init__(self, staging: jax.Ref, thread: Thread, warpgroup: jax.Array) -> None:
         self._staging, self._lane = staging, thread.lane
         self._warp, self._uses = 4 * warpgroup + thread.warp, 0
         lane, base = thread.lane, address(staging) + self._warp * (STAGING_BOXES * STAGING_BYTES)
-        # `stmatrix` and `ldmatrix` move 16 columns, and take the address of 8 from each lane.
+        # `stmatrix` moves 16 columns, and takes the address of 8 from each lane.
         matrix_piece = (lane >> 4) ^ (lane & 7)
         self._matrices = [
             base + (lane & 15) * ROW_BYTES + (matrix_piece ^ 2 * number) * 16 for number in range(4)
@@ -213,73 +208,3 @@ class Mover:
         assembly.run(
             "\n".join(lines), array=array, rows=rows.in_fragment, column=column, values=values
         )
-
-    def request(self, array: Memory, rows: Rows, column: Index) -> list[jax.Array]:
-        """Start to read 64 columns, for `receive`. Rows and columns out of range are clamped."""
-        lines = [".reg .b64 base, at;", "mad.wide.u32 base, $column, 2, $array;"]
-        for row in range(4):
-            lines.append(_row_address(array, f"$rows{row}"))
-            lines.append(f"ld.global.nc.L1::no_allocate.v4.b32 {_vector('$out', row)}, [at];")
-        return assembly.run(
-            "\n".join(lines),
-            [assembly.scalar("int32")] * 16,
-            array=array,
-            rows=[jnp.maximum(row, 0) for row in rows.in_lines],
-            column=jnp.minimum(column + (self._lane & 7) * 8, array.ref.shape[1] - 8),
-        )
-
-    def receive(self, in_lines: Sequence[jax.Array]) -> list[jax.Array]:
-        """What `request` has read, as the registers of rounded fragments."""
-        offset, lines = self._next_box() * STAGING_BYTES, []
-        for row in range(4):
-            lines.append(f"st.shared.v4.b32 [$lines{row}+{offset}], {_vector('$values', row)};")
-        lines.append(_SYNC)
-        for number in range(4):
-            own, source = _vector("$out", number), f"[$matrices{number}+{offset}]"
-            lines.append(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {own}, {source};")
-        lines.append(_COMMIT)
-        return assembly.run(
-            "\n".join(lines),
-            [assembly.scalar("int32")] * 16,
-            values=in_lines,
-            lines=self._lines,
-            matrices=self._matrices,
-        )
-
-
-class Reader:
-    """Reads a block of some arrays in the order of its epilogue, always one box ahead.
-
-    The first box is requested before the product starts. A warp has nothing else to do while it
-    waits for global memory.
-    """
-
-    def __init__(
-        self,
-        mover: Mover,
-        loads: Sequence[tuple[Memory, int]],
-        boxes: Sequence[tuple[Rows, Index]],
-    ) -> None:
-        """Each of the `loads` is an array and the first of its columns to read."""
-        self._mover, self._loads, self._boxes = mover, loads, iter(boxes)
-        self._received: list[list[jax.Array]] = []
-        self._request()
-
-    def _request(self) -> None:
-        if box := next(self._boxes, None):
-            rows, column = box
-            self._requested = [
-                self._mover.request(array, rows, first + column) for array, first in self._loads
-            ]
-
-    def fragments(self, offset: int) -> list[jax.Array]:
-        """Each load's next fragment, which starts `offset` columns into its block."""
-        if offset % BOX == 0:
-            self._received = [self._mover.receive(own) for own in self._requested]
-        if offset % BOX == BOX // 2:  # By now there are registers for the next box.
-            self._request()
-        first = offset % BOX // FRAGMENT_COLUMNS * PAIRS
-        return [
-            _widened(received[first : first + PAIRS], array)
-            for received, (array, _) in zip(self._received, self._loads, strict=True)
-        ]

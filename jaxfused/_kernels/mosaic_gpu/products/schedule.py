@@ -32,11 +32,12 @@ class Work(NamedTuple):
     inner_start: jax.Array  # For an outer product, the first of its group's rows.
     length: jax.Array  # Of the inner axis.
     is_shared: jax.Array  # Whether its peer in the cluster needs one of the same factors.
+    is_other: jax.Array  # For an outer product, whether the block is one of `other_out`.
 
 
 class Schedule(NamedTuple):
     items: jax.Array  # How many there are, with shape (1,).
-    table: jax.Array  # (items, programs of a cluster, 8) holds the fields of `Work`.
+    table: jax.Array  # (items, programs of a cluster, 8) holds `Work`, in one cache sector.
 
 
 def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
@@ -94,9 +95,8 @@ def _places(paired: jax.Array, other: int, most_blocks: int) -> tuple[jax.Array,
 
 
 def _table(*fields: Index) -> jax.Array:
-    """Stack the fields of `Work`, padded to eight so that an entry fills one cache sector."""
-    padded = jnp.broadcast_arrays(*fields, 0)
-    return jnp.stack([field.astype(jnp.int32) for field in padded], axis=-1)
+    """Stack the fields of `Work`."""
+    return jnp.stack([own.astype(jnp.int32) for own in jnp.broadcast_arrays(*fields)], axis=-1)
 
 
 def for_rows(
@@ -109,18 +109,24 @@ def for_rows(
     first, matrix = edges[at.group] + at.paired * plan.rows, matrices[at.group]
     end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, edges[at.group + 1]))
     lengths = jnp.where(matrix < 0, 0, length)
-    return Schedule(count, _table(first, end, at.other, matrix, 0, lengths, at.is_shared))
+    return Schedule(count, _table(first, end, at.other, matrix, 0, lengths, at.is_shared, 0))
 
 
-def for_outer(plan: Plan, edges: jax.Array, height: int, width: int) -> Schedule:
-    """For an `OuterProduct`, whose results of `height` rows lie below one another."""
+def for_outer(plan: Plan, edges: jax.Array, height: int, width: int, rights: int) -> Schedule:
+    """For an `OuterProduct`, whose groups' results of `height` rows lie below one another.
+
+    The blocks of its one or two `rights` are listed side by side, so that the left factor is still
+    in the L2 cache when the second needs it.
+    """
     by_size = groups.largest_first(edges)
     down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
     paired, other = (across, down) if plan.shares_left else (down, across)
     each = jnp.full(by_size.group.size, paired, jnp.int32)
-    count, at = _places(each, other, each.size * down * across)
-    row, column = (at.other, at.paired) if plan.shares_left else (at.paired, at.other)
+    count, at = _places(each, other * rights, each.size * down * across * rights)
+    is_other, along_right = jnp.divmod(at.other, other)
+    row, column = (along_right, at.paired) if plan.shares_left else (at.paired, along_right)
     start, stop, matrix = (field[at.group] for field in by_size)
     first = matrix * height + row * plan.rows
     end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, (matrix + 1) * height))
-    return Schedule(count, _table(first, end, column, matrix, start, stop - start, at.is_shared))
+    table = _table(first, end, column, matrix, start, stop - start, at.is_shared, is_other)
+    return Schedule(count, table)

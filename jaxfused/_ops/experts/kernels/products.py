@@ -46,7 +46,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
     width = call.results["hidden"].shape[1]
 
     def epilogue(block: Block) -> None:
-        weights = block.per_row("weights", reordered=True)
+        weights = block.per_row("weights")
         for strip in block.strips():
             [unweighted] = strip.totals
             pre_activations = strip.load()
@@ -68,6 +68,7 @@ def _hidden_gradient(call: Call) -> RowProduct:
         slots=call.options["slots"],
         per_block=("dweights",),
         loads=layout.saved_columns(width),
+        per_pair=("weights",),
         reorders=call.options["by_pair"],
         has_long_epilogue=True,
     )
@@ -98,8 +99,13 @@ def _grouped_product(call: Call) -> RowProduct:
 
 
 def _grouped_outer(call: Call) -> OuterProduct:
-    options = call.options
-    return OuterProduct("outer", call.results["out"], options["transposed"], options["slots"])
+    return OuterProduct(
+        "outer",
+        call.results["out"],
+        transposed=call.options["transposed"],
+        slots=call.options["slots"],
+        has_other="other_right" in call.operands,
+    )
 
 
 HIDDEN = multiplying(_hidden)
