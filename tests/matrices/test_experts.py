@@ -290,6 +290,24 @@ def test_float32_experts_beside_bfloat16_tokens(implementation):
         assert (gradients[name] != gradients[name].astype("bfloat16")).mean() > 0.9
 
 
+def test_gate_and_up_of_different_dtypes_get_gradients_in_their_own(implementation):
+    arguments = layer(dtype="bfloat16")
+    arguments["gate"] = arguments["gate"].astype("float32")
+    _, gradients = check(mixture_of_experts, implementation, **arguments)
+    assert (gradients["gate"].dtype, gradients["up"].dtype) == ("float32", "bfloat16")
+
+
+@pytest.mark.parametrize("name", ["gate", "up", "down", "weights"])
+def test_one_gradient_alone_is_the_same_as_among_all(name, implementation):
+    arguments = layer()
+    _, gradients = check(mixture_of_experts, implementation, cotangent=1.0, **arguments)
+
+    def total(array):
+        return mixture_of_experts(**arguments | {name: array}, implementation=implementation).sum()
+
+    assert_close(jax.jit(jax.grad(total))(arguments[name]), gradients[name])
+
+
 def test_the_memory_of_the_jnp_path_does_not_grow_with_the_experts():
     def temporary(experts):
         arguments = layer((4096,), 32, 32, 2, experts)

@@ -126,6 +126,22 @@ def test_random_layers_give_the_same_bits_every_time(seed):
             assert_same_bits(again, first)
 
 
+@pytest.mark.huge
+def test_pre_activations_past_32_bits():
+    """Only the last tokens hold data, which an offset that wrapped around would miss."""
+
+    def through(fn):
+        def padded(x, weights, indices, **matrices):
+            arrays = (jnp.pad(array, [(2**17, 0), (0, 0)]) for array in (x, weights, indices))
+            return fn(*arrays, **matrices)[-16:]
+
+        return padded
+
+    arguments = layer((16,), 64, 2048, 8, 4, "bfloat16")
+    arguments["indices"] %= 4
+    check(mixture_of_experts, HOPPER, through=through, **arguments)
+
+
 def test_a_large_product_may_give_integers():
     lhs, rhs = jnp.ones((4096, 64), "bfloat16"), jnp.ones((2, 64, 1024), "bfloat16")
     out = ragged_dot(lhs, rhs, np.array([96, 4000]), preferred_element_type="int32")
