@@ -122,6 +122,8 @@ class RowProduct:
     per_pair: tuple[str, ...] = ()
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
+    # Whether the epilogue keeps further values for all its strips at once, as it does its totals.
+    has_large_epilogue: bool = False
 
     @property
     def totals(self) -> int:

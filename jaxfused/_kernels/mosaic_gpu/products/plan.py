@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxfused._kernels.call import Call
 from jaxfused._kernels.cards import H100
-from jaxfused._kernels.matrices.product import OuterProduct, Product
+from jaxfused._kernels.matrices.product import OuterProduct, Product, RowProduct
 from jaxfused._kernels.tiles.tiling import ceil_div
 
 # Everything in shared memory is made of boxes whose rows have 64 elements, in swizzled pieces of
@@ -74,16 +74,8 @@ class Plan:
 
 
 # The measured time of a step for each column of a block, relative to the widest block's. A narrow
-# block loads more for the same arithmetic. But only a narrow one fits one warpgroup's registers,
-# which ping-pong needs.
-_STEP_COSTS = {
-    Plan(128, 256): 1.0,
-    Plan(128, 192, ping_pong=True): 1.03,
-    Plan(128, 128, ping_pong=True): 1.13,
-    Plan(128, 256, has_loads=True): 1.0,
-    Plan(128, 192, has_loads=True): 1.1,
-    Plan(128, 128, has_loads=True): 1.3,
-}
+# block loads more for the same arithmetic.
+_STEP_COSTS = {256: 1.0, 192: 1.03, 128: 1.13}
 # Without ping-pong the tensor cores wait for the epilogue, for about this many steps.
 _SHORT_EPILOGUE, _LONG_EPILOGUE = 1.5, 6.0
 
@@ -99,18 +91,21 @@ def for_product(call: Call, product: Product) -> Plan:
         down = shape.rows / plan.rows + shape.groups / 2
         blocks = down * ceil_div(shape.columns * product.totals, plan.columns)
         turns = max(blocks / call.card.multiprocessors + 0.5, 1)
-        steps = _STEP_COSTS[plan] * ceil_div(inner, BOX)
+        steps = _STEP_COSTS[plan.columns] * ceil_div(inner, BOX)
         epilogue = _LONG_EPILOGUE if product.has_long_epilogue else _SHORT_EPILOGUE
         return turns * plan.columns * (steps + (0 if plan.ping_pong else epilogue))
 
-    def suits(plan: Plan) -> bool:
-        # In ping-pong, a block of 192 columns leaves registers only for an epilogue that stores it.
-        if plan.ping_pong and plan.columns == 192 and not only_stores:
-            return False
-        return plan.has_loads == bool(product.loads)
+    return min(_candidates(product), key=cost)
 
-    only_stores = product.slots is None and not product.has_long_epilogue and product.totals == 1
-    return min(filter(suits, _STEP_COSTS), key=cost)
+
+def _candidates(product: RowProduct) -> list[Plan]:
+    if product.loads:
+        return [Plan(128, columns, has_loads=True) for columns in _STEP_COSTS]
+    # Ping-pong needs a block that fits one warpgroup's registers. With 192 columns there are few
+    # to spare, and two totals would not be whole boxes.
+    fits_192 = product.slots is None and product.totals == 1 and not product.has_large_epilogue
+    narrow = (192, 128) if fits_192 else (128,)
+    return [Plan(128, 256), *(Plan(128, columns, ping_pong=True) for columns in narrow)]
 
 
 def _for_outer(product: OuterProduct) -> Plan:

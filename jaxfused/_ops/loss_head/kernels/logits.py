@@ -62,6 +62,11 @@ def logits_of(block: Block, strip: Strip) -> Logits:
     return Logits(strip, strip.before(options["classes"], values, -jnp.inf), slopes, is_shown)
 
 
+def are_altered(call: Call) -> bool:
+    """Whether the logits differ from the totals, and so take registers of their own."""
+    return "bias" in call.operands or call.options["softcap"] is not None
+
+
 def peaks_of(block: Block, logits: list[Logits]) -> jax.Array:
     peaks = block.row_max([own.values for own in logits])
     return jnp.where(peaks > LOWEST, peaks, LOWEST)
@@ -128,6 +133,7 @@ def _product(name: str, epilogue: Callable[[Block], None], call: Call) -> RowPro
         per_block=tuple(name for name in ("peak", *_SUMS) if name in call.results),
         biases=(BIAS,),
         has_long_epilogue=True,
+        has_large_epilogue=are_altered(call),
     )
 
 
