@@ -26,6 +26,12 @@ def test_each_layout(layout):
     check(mixture_of_experts, HOPPER, **arguments)
 
 
+@pytest.mark.parametrize(("tokens", "hidden"), [(300, 120), (700, 184), (300, 248)])
+def test_each_width_of_a_block_that_loads_pre_activations(tokens, hidden):
+    """With 300 tokens, gate's and up's are saved apart."""
+    check(mixture_of_experts, HOPPER, **layer((tokens,), 200, hidden, 3, 6, "bfloat16"))
+
+
 def test_float16_with_a_gating():
     arguments = stored_as(layer((300,), 136, 72, dtype="float16"), **LAYOUTS["interleaved"])
     check(mixture_of_experts, HOPPER, **arguments, gating=clamped_gating)

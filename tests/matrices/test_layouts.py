@@ -88,6 +88,21 @@ def test_no_layout_copies_a_matrix(layout, backend):
     assert ops == {"stablehlo.custom_call", "stablehlo.reshape", "stablehlo.optimization_barrier"}
 
 
+@pytest.mark.parametrize(("tokens", "arrays"), [(30, 1), (31, 2), (60, 2), (61, 1)])
+def test_pre_activations_are_apart_only_if_that_fits_them_in_a_gradient(
+    tokens, arrays, implementation
+):
+    """Five matrices of 24 rows have room for 120 pairs of one projection, or 60 of both."""
+    arguments = layer((tokens,), 24, 40, 2, 5)
+    check(mixture_of_experts, implementation, **arguments)
+    x = arguments.pop("x")
+    _, pull_back = jax.eval_shape(
+        lambda x: jax.vjp(lambda x: mixture_of_experts(x, **arguments), x), x
+    )
+    shapes = [leaf.shape for leaf in jax.tree.leaves(pull_back) if leaf.ndim == 4]
+    assert shapes == [(tokens, 2, 2 // arrays, 40)] * arrays
+
+
 def test_a_remat_policy_can_save_the_pre_activations():
     loss, arrays = loss_and_gradients(layer())
 

@@ -115,6 +115,7 @@ def mixture_of_experts(
     parameters = {name: checks.parameter(name, array, x) for name, array in given.items()}
     layout = _layout(parameters, packed, transpose_up, transpose_down)
     layout.check(x, parameters)
+    layout = layout.for_pairs(indices.size, parameters["up"])
 
     dtype = checks.factor_dtype(x, *(parameters[name] for name in (*layout.stored, "down")))
     wide = accumulator(dtype)

@@ -1,5 +1,6 @@
-"""How a model stores its experts' matrices and biases."""
+"""How a model stores its experts' matrices and biases, and how the layer saves its own arrays."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -19,6 +20,7 @@ class Layout:
     packed: Packing | None = None
     transpose_up: bool = False
     transpose_down: bool = False
+    saves_apart: bool = False  # Whether each projection's pre-activations have their own array.
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -61,12 +63,27 @@ class Layout:
             return Columns(up, stride=2), Columns(up, first=1, stride=2)
         return tuple(Columns(name.format(projection)) for projection in self.projections)
 
-    def saved_columns(self, hidden: Size) -> tuple[Columns, ...]:
-        """Where the forward pass saves each projection's pre-activations.
+    @property
+    def saved(self) -> tuple[str, ...]:
+        """The arrays in which the forward pass saves the pre-activations."""
+        return ("pre_gate", "pre_up") if self.saves_apart else ("pre_activations",)
 
-        They share one array, because a layer whose experts are split then needs less memory.
-        """
+    def saved_columns(self, hidden: Size) -> tuple[Columns, ...]:
+        """Where the forward pass saves each projection's pre-activations."""
+        if self.saves_apart:
+            return tuple(map(Columns, self.saved))
         return tuple(Columns("pre_activations", n * hidden) for n in range(len(self.projections)))
+
+    def for_pairs(self, pairs: Size, up: jax.Array) -> "Layout":
+        """Decide how to save the pre-activations of this many pairs.
+
+        XLA can keep one array in each gradient's buffer until that gradient is written. So gate's
+        and up's share an array, unless they fit such a buffer only when they are apart.
+        """
+        each, buffer = pairs * self.hidden(up), up.size
+        if len(self.stored) == 2 and isinstance(each, int) and isinstance(buffer, int):
+            return dataclasses.replace(self, saves_apart=each <= buffer < 2 * each)
+        return self
 
     def unpacked(self, stored: Mapping[str, jax.Array]) -> list[jax.Array]:
         """Each projection's pre-activations, from the product with each stored matrix."""

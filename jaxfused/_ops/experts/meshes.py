@@ -17,8 +17,8 @@ from jaxfused._ops.experts import halves
 from jaxfused._ops.experts.layout import Layout
 from jaxfused._ops.experts.split import Split
 
-# What the forward pass saves. `arrangement` says in which order the pre-activations are.
-SAVED = ("pre_activations", "arrangement")
+# What the forward pass may save. `arrangement` says in which order the pre-activations are.
+SAVED = ("pre_activations", "pre_gate", "pre_up", "arrangement")
 
 
 def _devices(axes: MeshAxes, mesh: Mesh) -> int:
@@ -32,8 +32,8 @@ class OnAMesh(MatrixOp):
     storage: Layout  # Of the matrices. `layout` is `MatrixOp`'s name for the arrays' axes.
     dtype: DType  # Of the products' factors.
     split: Split  # From `axis_name`, or from `on_device`.
-    # `pre_activations` has this many rows for each of a device's own tokens. Where the device has
-    # only some of the experts, they are just the first rows of its own pairs.
+    # The pre-activations have this many rows for each of a device's own tokens. Where the device
+    # has only some of the experts, they are just the first rows of its own pairs.
     saved_slots: Size
     _: dataclasses.KW_ONLY
     partition: str = ""  # How `on_device` found the arrays split.
@@ -44,7 +44,7 @@ class OnAMesh(MatrixOp):
         return {
             **dict.fromkeys(("x", "y"), "... features"),
             **dict.fromkeys(("weights", "indices"), "... slots"),
-            "pre_activations": "... saved_slots projections hidden",
+            **dict.fromkeys(self.storage.saved, "... saved_slots projections hidden"),
             "arrangement": "...",
             **self.storage.axes,
         }

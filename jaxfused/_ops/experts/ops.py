@@ -74,24 +74,25 @@ class Forward(_Pass):
             y, saved = rounds.forward(passes, room, self.saves)
 
         results = self.split.sent_back({"y": y})
-        if saved is not None and self.saved_slots != 0:
-            own = saved[: tokens * self.saved_slots]
-            results["pre_activations"] = own.reshape(tokens, *self._saved_shape(operands))
+        if saved and self.saved_slots != 0:
+            for name, rows in saved.items():
+                own = rows[: tokens * self.saved_slots]
+                results[name] = own.reshape(tokens, *self._saved_shape(operands))
             results["arrangement"] = jnp.full(tokens, self._arrangement(tokens), jnp.int32)
         return results
 
     def _saved_shape(self, operands: Arrays) -> tuple[Size, ...]:
-        """Return the shape of one token's saved pre-activations."""
+        """Return the shape of one token's part of a saved array."""
         hidden = operands["down"].shape[-1 if self.storage.transpose_down else -2]
-        return self.saved_slots, len(self.storage.projections), hidden
+        return self.saved_slots, len(self.storage.projections) // len(self.storage.saved), hidden
 
     def on_device(self, apply: Apply, specs: Specs, mesh: Mesh, operands: Arrays) -> Arrays:
         """Fill in the saved arrays where a device saves nothing. XLA drops those that go unread."""
         results = super().on_device(apply, specs, mesh, operands)
         if "arrangement" in specs and "arrangement" not in results:
             tokens = results["y"].shape[:-1]
-            shape = *tokens, *self._saved_shape(operands)
-            results["pre_activations"] = jnp.zeros(shape, self.dtype)
+            zeros = jnp.zeros((*tokens, *self._saved_shape(operands)), self.dtype)
+            results |= dict.fromkeys(self.storage.saved, zeros)
             results["arrangement"] = jnp.full(tokens, -1, jnp.int32)
         return results
 
@@ -139,30 +140,31 @@ class Backward(_Pass):
             gradients = _backward_on_all_pairs(passes, saved, in_order, wanted)
         return self.split.sent_back(gradients)
 
-    def _saved(self, operands: Arrays, tokens: Size) -> tuple[jax.Array | None, jax.Array | None]:
+    def _saved(self, operands: Arrays, tokens: Size) -> tuple[Arrays, jax.Array | None]:
         """Return the saved rows, and whether they are in this pass's order.
 
         The latter is None where it is known while tracing that they are.
         """
         if self.is_differentiated or self.saved_slots == 0:
-            return None, None
-        *_, projections, hidden = operands["pre_activations"].shape
-        saved = operands["pre_activations"].reshape(tokens * self.saved_slots, projections * hidden)
+            return {}, None
+        *_, projections, hidden = operands[self.storage.saved[0]].shape
+        shape = tokens * self.saved_slots, projections * hidden
+        saved = {name: operands[name].reshape(shape) for name in self.storage.saved}
         if self.split.parts == 1 and not self.may_differ:
             return saved, None
         return saved, (operands["arrangement"] == self._arrangement(tokens)).all()
 
 
 def _backward_on_all_pairs(
-    passes: Passes, saved: jax.Array | None, in_order: jax.Array | None, wanted: Mapping[str, DType]
+    passes: Passes, saved: Arrays, in_order: jax.Array | None, wanted: Mapping[str, DType]
 ) -> Arrays:
     rows = passes.line_up()
-    if saved is None:
+    if not saved:
         saved = passes.pre_activations(rows)
     elif in_order is not None:
         # This loop takes one turn if the saved rows are out of order, and otherwise none. A `cond`
         # would copy them either way. Adding `turn`, which is 0, keeps the work inside the loop.
-        def again(turn: jax.Array, _: jax.Array) -> jax.Array:
+        def again(turn: jax.Array, _: Arrays) -> Arrays:
             return passes.pre_activations(rows._replace(edges=rows.edges + turn))
 
         saved = lax.fori_loop(jnp.int32(0), (~in_order).astype(jnp.int32), again, saved)

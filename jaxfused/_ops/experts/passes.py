@@ -71,13 +71,12 @@ class Passes:
 
     def forward(
         self, rows: Rows, saves: bool, onto: jax.Array | None = None
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> tuple[jax.Array, Arrays]:
         """Return the result, added `onto` an earlier one, and the pre-activations if it `saves`."""
         arrays = self.arrays
 
         # 1. Multiply by gate and up, and apply the gating.
-        found = self._hidden(rows, saves)
-        hidden, saved = found["hidden"], found.get("pre_activations")
+        hidden, saved = self._hidden(rows, saves)
 
         # 2. Multiply by down.
         results = self.apply(
@@ -90,12 +89,13 @@ class Passes:
         # 3. Add up each token's results under its routing weights.
         return self._collect(results["out"], rows, arrays["weights"], onto), saved
 
-    def pre_activations(self, rows: Rows) -> jax.Array:
+    def pre_activations(self, rows: Rows) -> Arrays:
         """Compute what `forward` would have saved."""
-        return self._hidden(rows, saves=True)["pre_activations"]
+        _, saved = self._hidden(rows, saves=True)
+        return saved
 
     def backward(
-        self, rows: Rows, saved: jax.Array, wanted: Mapping[str, DType], onto: Arrays | None = None
+        self, rows: Rows, saved: Arrays, wanted: Mapping[str, DType], onto: Arrays | None = None
     ) -> Arrays:
         """Return the `wanted` gradients in their dtypes, added `onto` those of other rows."""
         onto = onto or {}
@@ -124,7 +124,7 @@ class Passes:
                 gradients[name] += earlier
         return gradients
 
-    def _hidden(self, rows: Rows, saves: bool) -> Arrays:
+    def _hidden(self, rows: Rows, saves: bool) -> tuple[jax.Array, Arrays]:
         # The kernels write only rows that are in a group. So the padding becomes one more group,
         # without a matrix, or JAX's checks for NaN would find unwritten memory in what is saved.
         edges = jnp.append(rows.edges, jnp.int32(rows.order.size)) if saves else rows.edges
@@ -132,13 +132,14 @@ class Passes:
         step = Hidden(
             self.name, self.precision, self.gating, self.layout, self.slots, saves, rows.by_pair
         )
-        return self.apply(
+        results = self.apply(
             step,
             **{name: self.arrays[name] for name in names if name in self.arrays},
             **_given(order=rows.order, edges=edges, matrices=rows.matrices),
         )
+        return results.pop("hidden"), results
 
-    def _hidden_gradient(self, rows: Rows, saved: jax.Array) -> Arrays:
+    def _hidden_gradient(self, rows: Rows, saved: Arrays) -> Arrays:
         step = HiddenGradient(
             self.name,
             self.precision,
@@ -152,7 +153,7 @@ class Passes:
             step,
             dy=self.arrays["dy"],
             down=self.arrays["down"],
-            pre_activations=saved,
+            **saved,
             weights=self._pair_weights,
             edges=rows.edges,
             order=rows.order,

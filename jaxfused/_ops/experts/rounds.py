@@ -41,7 +41,7 @@ def slots_with_margin(k: Size, copies: int) -> Size:
     return math.ceil(k * (1 + MARGIN) / copies) if isinstance(k, int) else 0
 
 
-def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, jax.Array | None]:
+def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, Arrays]:
     """Return the result, and the first round's pre-activations if it `saves`."""
     rows = passes.line_up()
     y, saved = passes.forward(rows.window(0, room), saves)
@@ -53,7 +53,7 @@ def forward(passes: Passes, room: Size, saves: bool) -> tuple[jax.Array, jax.Arr
 def backward(
     passes: Passes,
     room: Size,
-    saved: jax.Array | None,
+    saved: Arrays,
     in_order: jax.Array | None,
     wanted: Mapping[str, DType],
 ) -> Arrays:
@@ -63,11 +63,11 @@ def backward(
     """
     rows = passes.line_up()
     first = rows.window(0, room)
-    if saved is None:
+    if not saved:
         saved = passes.pre_activations(first)
-    elif (saved_rows := saved.shape[0]) != room:
+    elif (saved_rows := saved[passes.layout.saved[0]].shape[0]) != room:
         rest = passes.pre_activations(rows.window(saved_rows, room - saved_rows))
-        saved = jnp.concatenate([saved, rest])
+        saved = {name: jnp.concatenate([saved[name], rest[name]]) for name in saved}
 
     if in_order is not None:
         first = first._replace(edges=jnp.where(in_order, first.edges, 0))

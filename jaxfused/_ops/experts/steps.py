@@ -49,7 +49,7 @@ def _by_pair(rows: jax.Array, order: jax.Array) -> jax.Array:
 class Hidden(Step):
     """The experts' first products and their gating. Each row gathers its token from `x`.
 
-    If it `saves`, the `pre_activations` are a result too, with gate's to the left of up's.
+    If it `saves`, the pre-activations are results too, in the arrays that `Layout.saved` names.
     """
 
     precision: lax.Precision
@@ -86,8 +86,11 @@ class Hidden(Step):
         hidden, *_ = self.gating.with_slopes(*pre_activations)
         results = {"hidden": hidden.astype(x.dtype)}
         if self.saves:
-            saved = jnp.concatenate(pre_activations, axis=1).astype(x.dtype)
-            results["pre_activations"] = _by_pair(saved, order) if self.by_pair else saved
+            if not layout.saves_apart:
+                pre_activations = [jnp.concatenate(pre_activations, axis=1)]
+            for name, values in zip(layout.saved, pre_activations, strict=True):
+                saved = values.astype(x.dtype)
+                results[name] = _by_pair(saved, order) if self.by_pair else saved
         return results
 
 
@@ -115,7 +118,7 @@ class HiddenGradient(Step):
         weights: jax.Array,
         order: jax.Array,
         edges: jax.Array,
-        pre_activations: jax.Array,
+        **saved: jax.Array,
     ) -> Arrays:
         layout, rows = self.layout, take_rows(dy, _tokens(order, self.slots))
         unweighted = grouped(
@@ -124,8 +127,10 @@ class HiddenGradient(Step):
         numbers = jnp.arange(order.shape[0], dtype=jnp.int32)
         real = jnp.where(numbers < edges[-1], order, -1)
         at = real if self.by_pair else jnp.where(real < 0, -1, numbers)
-        saved = jnp.split(widen(take_rows(pre_activations, at)), len(layout.projections), axis=1)
-        hidden, *slopes = self.gating.with_slopes(*saved)
+        pre_activations = [widen(take_rows(saved[name], at)) for name in layout.saved]
+        if not layout.saves_apart:
+            pre_activations = jnp.split(pre_activations[0], len(layout.projections), axis=1)
+        hidden, *slopes = self.gating.with_slopes(*pre_activations)
         own_weights = take_rows(weights[:, None], real).astype(hidden.dtype)
 
         gradients = [unweighted * own_weights * slope for slope in slopes]
