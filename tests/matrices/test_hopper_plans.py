@@ -73,13 +73,13 @@ def test_every_entry_of_an_outer_product_is_in_one_block(height, width, rights, 
     make = jax.jit(lambda edges: schedule.for_outer(plan, edges, height, width, rights))
 
     def shared(work):
-        return work.matrix, work.is_other, work.first if shares_left else work.column_block
+        return work.matrix, work.right_index, work.first if shares_left else work.column_block
 
     for item in items_of(make(edges)):
         assert_in_lockstep(item, shared)
         lengths.append(item[0].length)
         for work in item:
-            covered[work.is_other, work.first : work.end, work.column_block] += 1
+            covered[work.right_index, work.first : work.end, work.column_block] += 1
             assert work.matrix * height <= work.first <= work.end <= (work.matrix + 1) * height
             assert work.inner_start == edges[work.matrix]
             assert work.inner_start + work.length == edges[work.matrix + 1]

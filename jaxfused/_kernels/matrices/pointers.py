@@ -57,7 +57,7 @@ def _multiply(call: Call, launch: Launch, product: Product, operands: Arrays) ->
     if isinstance(product, OuterProduct):
         shared = {name: operands[name] for name in ("left", "edges", "order") if name in operands}
         results = {}
-        for name, right in product.rights.items():
+        for name, right in product.right_of_result.items():
             found = _run_outer(call, launch, product, shared | {"right": operands[right]})
             results[name] = found.results["out"]
         return Multiplied(results, found.block_columns)

@@ -118,12 +118,12 @@ class RowProduct:
     # Operands with one value for each column, or a row of such values for each matrix of a stack.
     # A call may lack them.
     biases: tuple[Columns, ...] = ()
-    # Vectors that `Block.per_row` reads at `order[r]` for row `r`, as it does routing weights.
+    # Vectors with an entry for each pair, such as the routing weights. Row `r` reads `order[r]`.
     per_pair: tuple[str, ...] = ()
     reorders: bool = False  # Whether the rows of `per_block` and of `loads` are reordered.
     has_long_epilogue: bool = False  # Whether it does much more than store the totals.
-    # Whether the epilogue keeps further values for all its strips at once, as it does its totals.
-    has_large_epilogue: bool = False
+    # Whether the epilogue holds a second block of values in registers, beside the totals.
+    epilogue_needs_registers: bool = False
 
     @property
     def totals(self) -> int:
@@ -147,20 +147,20 @@ class RowProduct:
 class OuterProduct:
     """For each group of rows, `left.T @ right`. That is the gradient of a `RowProduct`'s matrices.
 
-    The operands are `left`, `right`, `edges` and perhaps `order`, and the result is `out`. If it
-    `has_other`, `left` also meets `other_right`, which gives `other_out` of the same type.
+    The operands are `left`, `right`, `edges` and perhaps `order`, and the result is `out`. With
+    `has_other_right`, it also computes `other_out = left.T @ other_right`, of the same type.
     """
 
     name: str
     out: jax.ShapeDtypeStruct
     transposed: bool = False  # Whether each group's result is stored transposed.
     slots: int | None = None  # As in `RowProduct`.
-    has_other: bool = False
+    has_other_right: bool = False
 
     @property
-    def rights(self) -> dict[str, str]:
-        """The right factor of each result."""
-        return {"out": "right", "other_out": "other_right"} if self.has_other else {"out": "right"}
+    def right_of_result(self) -> dict[str, str]:
+        other = {"other_out": "other_right"} if self.has_other_right else {}
+        return {"out": "right"} | other
 
 
 Product: TypeAlias = RowProduct | OuterProduct

@@ -115,9 +115,9 @@ def mixture_of_experts(
     parameters = {name: checks.parameter(name, array, x) for name, array in given.items()}
     layout = _layout(parameters, packed, transpose_up, transpose_down)
     layout.check(x, parameters)
-    layout = layout.for_pairs(indices.size, parameters["up"])
 
     dtype = checks.factor_dtype(x, *(parameters[name] for name in (*layout.stored, "down")))
+    layout = layout.with_saving_chosen(indices.size, parameters["up"], dtype)
     wide = accumulator(dtype)
     middle = _middle(layout, activation, gating, wide)
     kernel_gating = traced(middle, len(layout.projections), layout.hidden(parameters["up"]), wide)

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import jax
 
 from jaxfused._kernels.matrices.product import Columns
-from jaxfused._kernels.types import Size
+from jaxfused._kernels.types import DType, Size
 
 Packing: TypeAlias = Literal["halves", "interleaved"]
 PACKINGS = ("halves", "interleaved")
@@ -20,7 +20,7 @@ class Layout:
     packed: Packing | None = None
     transpose_up: bool = False
     transpose_down: bool = False
-    saves_apart: bool = False  # Whether each projection's pre-activations have their own array.
+    saves_two_arrays: bool = False  # For the pre-activations of gate and of up.
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -66,24 +66,27 @@ class Layout:
     @property
     def saved(self) -> tuple[str, ...]:
         """The arrays in which the forward pass saves the pre-activations."""
-        return ("pre_gate", "pre_up") if self.saves_apart else ("pre_activations",)
+        return ("pre_gate", "pre_up") if self.saves_two_arrays else ("pre_activations",)
 
     def saved_columns(self, hidden: Size) -> tuple[Columns, ...]:
         """Where the forward pass saves each projection's pre-activations."""
-        if self.saves_apart:
+        if self.saves_two_arrays:
             return tuple(map(Columns, self.saved))
         return tuple(Columns("pre_activations", n * hidden) for n in range(len(self.projections)))
 
-    def for_pairs(self, pairs: Size, up: jax.Array) -> "Layout":
-        """Decide how to save the pre-activations of this many pairs.
+    def with_saving_chosen(self, pairs: Size, up: jax.Array, dtype: DType) -> "Layout":
+        """Decide whether to save the pre-activations of this many pairs as one array or as two.
 
-        XLA can keep one array in each gradient's buffer until that gradient is written. So gate's
-        and up's share an array, unless they fit such a buffer only when they are apart.
+        XLA can keep a saved array in the buffer of a matrix's gradient, until that is written. Two
+        arrays are better if each fits there and the combined one does not. The choice affects only
+        memory. It is made before a mesh splits the arrays, so there it may be the worse one.
         """
-        each, buffer = pairs * self.hidden(up), up.size
-        if len(self.stored) == 2 and isinstance(each, int) and isinstance(buffer, int):
-            return dataclasses.replace(self, saves_apart=each <= buffer < 2 * each)
-        return self
+        saved_bytes = pairs * self.hidden(up) * dtype.itemsize
+        gradient_bytes = up.size * up.dtype.itemsize
+        if len(self.stored) == 1 or not isinstance(saved_bytes + gradient_bytes, int):
+            return self
+        only_apart = saved_bytes <= gradient_bytes < 2 * saved_bytes
+        return dataclasses.replace(self, saves_two_arrays=only_apart)
 
     def unpacked(self, stored: Mapping[str, jax.Array]) -> list[jax.Array]:
         """Each projection's pre-activations, from the product with each stored matrix."""

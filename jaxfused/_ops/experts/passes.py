@@ -54,9 +54,9 @@ class Passes:
 
     @property
     def _weighs_hidden(self) -> bool:
-        """Which factor of down's gradient gets the routing weights: `hidden`, or else `dy`.
+        """Whether the routing weights multiply `hidden`, rather than `dy`, in down's gradient.
 
-        `hidden` is the cheaper one, but in float16 under loss scaling it would underflow.
+        That is cheaper, but in float16 under loss scaling it would underflow.
         """
         return bool(jnp.finfo(self.arrays["dy"].dtype).minexp <= jnp.finfo(jnp.float32).minexp)
 
@@ -112,10 +112,12 @@ class Passes:
         if "x" in wanted:
             gradients["dx"] = self._dx(rows, found, onto.get("dx"))
 
-        # 3. The routing weights come last, so the router's backward pass finds this memory free.
-        others = self._dgate_and_dup(rows, found, wanted) | self._dbiases(rows, found, wanted)
-        dots, others = lax.optimization_barrier((found["dweights"], others))
-        gradients |= others
+        # 3. `dweights` comes last, so the router's backward pass starts once `found` is freed.
+        of_parameters = self._dgate_and_dup(rows, found, wanted) | self._dbiases(
+            rows, found, wanted
+        )
+        dots, of_parameters = lax.optimization_barrier((found["dweights"], of_parameters))
+        gradients |= of_parameters
         if "weights" in wanted:
             gradients["dweights"] = self._dweights(rows, dots).astype(wanted["weights"])
 
@@ -170,7 +172,7 @@ class Passes:
         return self.apply(step, **factors, edges=rows.edges, order=rows.order)
 
     def _dgate_and_dup(self, rows: Rows, dpre: Arrays, wanted: Mapping[str, DType]) -> Arrays:
-        """Return those that are wanted. In one dtype they share a step, which reads `x` once."""
+        """Return the wanted gradients of gate and up. If their dtypes match, one step has both."""
         outer = functools.partial(
             self._outer, rows, transposed=self.layout.transpose_up, left=self.arrays["x"]
         )

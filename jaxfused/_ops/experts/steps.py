@@ -86,7 +86,7 @@ class Hidden(Step):
         hidden, *_ = self.gating.with_slopes(*pre_activations)
         results = {"hidden": hidden.astype(x.dtype)}
         if self.saves:
-            if not layout.saves_apart:
+            if not layout.saves_two_arrays:
                 pre_activations = [jnp.concatenate(pre_activations, axis=1)]
             for name, values in zip(layout.saved, pre_activations, strict=True):
                 saved = values.astype(x.dtype)
@@ -128,7 +128,7 @@ class HiddenGradient(Step):
         real = jnp.where(numbers < edges[-1], order, -1)
         at = real if self.by_pair else jnp.where(real < 0, -1, numbers)
         pre_activations = [widen(take_rows(saved[name], at)) for name in layout.saved]
-        if not layout.saves_apart:
+        if not layout.saves_two_arrays:
             pre_activations = jnp.split(pre_activations[0], len(layout.projections), axis=1)
         hidden, *slopes = self.gating.with_slopes(*pre_activations)
         own_weights = take_rows(weights[:, None], real).astype(hidden.dtype)

@@ -30,7 +30,7 @@ These files share some words, besides those that `matrices/product.py` explains:
 | fragment | 16 columns of a slab, in a warpgroup's registers |
 | strip | The fragments of all the totals at the same columns, as an epilogue sees them |
 | box | Rows of 64 elements in shared memory, which one copy fills or empties |
-| stage | The boxes of both factors for one step, or those that an epilogue loads |
+| stage | The boxes of both factors for one step, or 64 columns of what an epilogue loads |
 
 Code here is written for one thread, as in CUDA, so a scalar may differ between threads. Loads and
 products are PTX, because Pallas cannot gather into shared memory on Hopper, and starts the copy

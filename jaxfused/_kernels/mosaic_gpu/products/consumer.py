@@ -78,7 +78,7 @@ class Consumer:
     def _work_on(self, work: Work, first: jax.Array, step: jax.Array, number: jax.Array) -> None:
         plan, product, arrays, lane = self._plan, self._product, self._arrays, self._thread.lane
 
-        # Small operands are asked for before the product, so that the epilogue need not wait.
+        # Row numbers, routing weights and biases load now, so that the epilogue need not wait.
         tops = [first + slab * BOX + self._thread.warp * WARP_ROWS for slab in range(plan.slabs)]
         rows = reordered = [rows_from(top, work.end, lane, None) for top in tops]
         if product.slots is not None:

@@ -41,9 +41,13 @@ def multiply(call: Call, product: Product, operands: Arrays) -> Multiplied:
     plan, operands = plans.for_product(call, product), dict(operands)
     if isinstance(product, OuterProduct):
         groups, height, width = product.out.shape
-        blocks = schedule.for_outer(plan, operands.pop("edges"), height, width, len(product.rights))
+        blocks = schedule.for_outer(
+            plan, operands.pop("edges"), height, width, len(product.right_of_result)
+        )
         out = jax.ShapeDtypeStruct((groups * height, width), product.out.dtype)
-        results = _launch(call, product, plan, blocks, operands, dict.fromkeys(product.rights, out))
+        results = _launch(
+            call, product, plan, blocks, operands, dict.fromkeys(product.right_of_result, out)
+        )
         results = {name: array.reshape(product.out.shape) for name, array in results.items()}
         return Multiplied(results, plan.columns)
 
@@ -68,7 +72,7 @@ def _launch(
     clusters = min(call.card.multiprocessors // CLUSTER, blocks.table.shape[0])
     names, dtype = [*operands, *results], call.main.dtype
 
-    # A loader that holds two lists of row numbers would spill with 40 registers.
+    # With 40 registers, a loader would spill if it held two steps' tokens, or the epilogue's rows.
     loading_registers = 56 if isinstance(product, OuterProduct) or product.loads else 40
     # A stage is full once the warp that starts the copy engine has arrived, and with it each of the
     # loader's 128 threads if they copy too.
@@ -85,13 +89,14 @@ def _launch(
 
         def as_loader() -> None:
             plgpu.set_max_registers(loading_registers, action="decrease")
-            loaders = [Loader(product, own, ring) for own in _variants(arrays)]
+            loaders = [Loader(product, own, ring) for own in _array_sets(arrays)]
             loaders[0].run(lambda: over_work([loader.load for loader in loaders]))
 
         def as_consumer() -> None:
             plgpu.set_max_registers((_REGISTERS - loading_registers) // 2, action="increase")
             consumers = [
-                Consumer(call, product, own, ring, staging, warpgroup) for own in _variants(arrays)
+                Consumer(call, product, own, ring, staging, warpgroup)
+                for own in _array_sets(arrays)
             ]
             over_work([consumer.take for consumer in consumers])
             assembly.run("cp.async.bulk.wait_group 0;")
@@ -125,8 +130,11 @@ def _launch(
     return dict(zip(results, found, strict=True))
 
 
-def _variants(arrays: dict[str, Memory]) -> list[dict[str, Memory]]:
-    """The arrays as a block sees them, by its `is_other`. The copy engine needs code for each."""
+def _array_sets(arrays: dict[str, Memory]) -> list[dict[str, Memory]]:
+    """One set of arrays for each right factor.
+
+    The copy engine cannot choose an array at run time, so each set gets its own code.
+    """
     if "other_out" not in arrays:
         return [arrays]
     return [arrays, arrays | {"right": arrays["other_right"], "out": arrays["other_out"]}]
@@ -136,11 +144,11 @@ def _over_work(
     arrays: Mapping[str, Memory],
     ring: Ring,
     clusters: int,
-    takers: Sequence[Callable[[Work, jax.Array, jax.Array], None]],
+    handlers: Sequence[Callable[[Work, jax.Array, jax.Array], None]],
 ) -> jax.Array:
-    """Hand each of this program's blocks to its variant's taker, and count the steps.
+    """Call the handler of each of this program's blocks, and return the number of steps.
 
-    A taker gets the block, its first step and its number.
+    `work.right_index` picks the handler, which gets the block, its first step and its number.
     """
     table, cluster = arrays["table"].ref, lax.axis_index("cluster")
     rank = lax.axis_index("rank")
@@ -152,7 +160,9 @@ def _over_work(
     def turn(number: jax.Array, state: tuple[Work, jax.Array]) -> tuple[Work, jax.Array]:
         work, step = state
         following = read(number + 1)  # It arrives while this block is worked on.
-        lax.switch(work.is_other, [functools.partial(take, work, step, number) for take in takers])
+        lax.switch(
+            work.right_index, [functools.partial(own, work, step, number) for own in handlers]
+        )
         return following, step + ring.block_steps(work.length)
 
     turns, zero = schedule.turn_count(cluster, arrays["items"].ref[0], clusters), jnp.int32(0)

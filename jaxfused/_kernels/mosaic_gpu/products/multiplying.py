@@ -34,8 +34,8 @@ waiting:
 }"""
 
 # A step's instructions run while the next step's are issued, so a stage is released a step late.
-# The first step overwrites the totals, and has code of its own so that the assembler sees that.
-# Otherwise it would keep their registers for them throughout, and the epilogue could not reuse any.
+# The first step is written separately, so that `ptxas` sees that it overwrites the totals.
+# Otherwise their registers would stay live throughout, and the epilogue could not reuse any.
 _LOOP = """
     .reg .pred complete, ends, wraps;
     .reg .b32 stage, phase, length, barrier, previous, left, right, low;

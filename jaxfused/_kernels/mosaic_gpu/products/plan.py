@@ -100,10 +100,16 @@ def for_product(call: Call, product: Product) -> Plan:
 
 def _candidates(product: RowProduct) -> list[Plan]:
     if product.loads:
+        # `reader.py` needs a loader that gathers, stages with room for all the arrays, and one slab
+        # for each warpgroup.
+        assert product.slots is not None
+        assert len(product.loads) <= 2
         return [Plan(128, columns, has_loads=True) for columns in _STEP_COSTS]
-    # Ping-pong needs a block that fits one warpgroup's registers. With 192 columns there are few
-    # to spare, and two totals would not be whole boxes.
-    fits_192 = product.slots is None and product.totals == 1 and not product.has_large_epilogue
+    # Ping-pong needs a block that fits one warpgroup's registers. 192 columns leave few to spare,
+    # and two totals of 96 columns would not be multiples of 64.
+    fits_192 = (
+        product.slots is None and product.totals == 1 and not product.epilogue_needs_registers
+    )
     narrow = (192, 128) if fits_192 else (128,)
     return [Plan(128, 256), *(Plan(128, columns, ping_pong=True) for columns in narrow)]
 
@@ -157,6 +163,8 @@ def discourages(call: Call, product: Product) -> str | None:
             return f"the matrices have under {BOX} rows, and it multiplies that many at once"
         return f"with under {BOX} rows for each matrix, Triton is as fast"
     blocks = ceil_div(shape.rows, 128) * ceil_div(shape.columns, 128)
+    if isinstance(product, OuterProduct):
+        blocks *= len(product.right_of_result)
     if blocks < call.card.multiprocessors:
         return "the product is too small to fill the card with its blocks"
     return None

@@ -1,8 +1,8 @@
 """Reads the arrays that an epilogue loads, from the ring.
 
-After a block's factors, the loader fills one more stage for every 64 columns of the block, with a
-box of each such array. So the values are on their way while the product ends, and take no registers
-until the epilogue uses them. Reading them ahead into registers instead would spill.
+After a block's factors, the loader fills one more stage for every 64 columns of the block. It holds
+those columns of each array in `loads`. So the values are on their way while the product ends, and
+take no registers until the epilogue uses them. Reading them ahead into registers would spill.
 """
 
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ _RELEASE = """
 
 class Reader:
     def __init__(
-        self, ring: Ring, first_step: jax.Array, top: jax.Array, lane: jax.Array, arrays: int
+        self, ring: Ring, first_step: jax.Array, top: jax.Array, lane: jax.Array, array_count: int
     ) -> None:
         """For the warp whose rows start at the block's row `top`."""
-        self._ring, self._first_step, self._arrays = ring, first_step, arrays
+        self._ring, self._first_step, self._array_count = ring, first_step, array_count
         self._top, self._lane = top, lane
 
     def fragments(self, offset: int) -> list[jax.Array]:
@@ -41,17 +41,17 @@ class Reader:
             self._stage, phase = ring.position(self._first_step + box)
             assembly.run(WAIT, barrier=ring.full(self._stage), phase=phase)
 
-        # `ldmatrix` moves 16 columns, and takes the swizzled address of 8 from each lane.
+        # `ldmatrix` moves 16 columns. Each lane gives the swizzled address of 8 columns of a row.
         row, piece = self._top + (lane & 15), (lane >> 4) ^ (lane & 7) ^ column // 8
         at = ring.address + self._stage * ring.plan.stage_bytes + (row * ROW_BYTES + piece * 16)
         found = [
             assembly.run(
-                "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$out}, [$at+$below];",
+                "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$out}, [$at+$array_offset];",
                 [assembly.scalar("int32")] * PAIRS,
                 at=at,
-                below=number * ring.plan.rows * ROW_BYTES,
+                array_offset=number * ring.plan.rows * ROW_BYTES,
             )
-            for number in range(self._arrays)
+            for number in range(self._array_count)
         ]
         if column + FRAGMENT_COLUMNS == BOX:
             barrier = ring.empty_in_cluster(self._stage, lane)
@@ -60,7 +60,7 @@ class Reader:
 
 
 def _widened(pairs: Sequence[jax.Array], dtype: DType) -> jax.Array:
-    """The float32 fragment of registers that each have two 16-bit values."""
+    """Unpack pairs of 16-bit values into a float32 fragment."""
     lines, type_ = [".reg .b16 low, high;"], PTX_TYPES[dtype]
     for n in range(PAIRS):
         lines.append(f"mov.b32 {{low, high}}, $pairs{n};")

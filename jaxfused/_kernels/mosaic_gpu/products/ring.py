@@ -1,6 +1,6 @@
 """The ring of stages in shared memory, and the barriers that order its use.
 
-A stage's `full` barrier completes when its factors have arrived. Its `empty` barrier completes
+A stage's `full` barrier completes when its boxes have arrived. Its `empty` barrier completes
 when every warp that multiplies, in both programs of the cluster, has read them, since either
 program's copy may overwrite the stage of both. A barrier is waited for by its phase, which flips
 each time round the ring.
@@ -103,7 +103,7 @@ class Ring:
         return self.full(stage + self.plan.stages)
 
     def empty_in_cluster(self, stage: Index, lane: jax.Array) -> jax.Array:
-        """A stage's `empty` barrier, which for lane n is that of the cluster's program n."""
+        """Lane n gets the address of a stage's `empty` barrier in the cluster's program n."""
         [first] = assembly.compute(
             "mapa.shared::cluster.u32 $out, $own, $program;",
             [assembly.scalar("int32")],

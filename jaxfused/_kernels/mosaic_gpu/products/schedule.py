@@ -32,12 +32,12 @@ class Work(NamedTuple):
     inner_start: jax.Array  # For an outer product, the first of its group's rows.
     length: jax.Array  # Of the inner axis.
     is_shared: jax.Array  # Whether its peer in the cluster needs one of the same factors.
-    is_other: jax.Array  # For an outer product, whether the block is one of `other_out`.
+    right_index: jax.Array  # For an outer product, 0 for `right` and 1 for `other_right`.
 
 
 class Schedule(NamedTuple):
     items: jax.Array  # How many there are, with shape (1,).
-    table: jax.Array  # (items, programs of a cluster, 8) holds `Work`, in one cache sector.
+    table: jax.Array  # (items, programs of a cluster, 8) holds each `Work` as 8 int32s.
 
 
 def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
@@ -112,21 +112,21 @@ def for_rows(
     return Schedule(count, _table(first, end, at.other, matrix, 0, lengths, at.is_shared, 0))
 
 
-def for_outer(plan: Plan, edges: jax.Array, height: int, width: int, rights: int) -> Schedule:
+def for_outer(plan: Plan, edges: jax.Array, height: int, width: int, right_count: int) -> Schedule:
     """For an `OuterProduct`, whose groups' results of `height` rows lie below one another.
 
-    The blocks of its one or two `rights` are listed side by side, so that the left factor is still
-    in the L2 cache when the second needs it.
+    The blocks of two right factors are listed side by side, so that the left factor is still in
+    the L2 cache when the second needs it.
     """
     by_size = groups.largest_first(edges)
     down, across = ceil_div(height, plan.rows), ceil_div(width, plan.columns)
     paired, other = (across, down) if plan.shares_left else (down, across)
     each = jnp.full(by_size.group.size, paired, jnp.int32)
-    count, at = _places(each, other * rights, each.size * down * across * rights)
-    is_other, along_right = jnp.divmod(at.other, other)
-    row, column = (along_right, at.paired) if plan.shares_left else (at.paired, along_right)
+    count, at = _places(each, other * right_count, each.size * down * across * right_count)
+    right_index, unpaired = jnp.divmod(at.other, other)
+    row, column = (unpaired, at.paired) if plan.shares_left else (at.paired, unpaired)
     start, stop, matrix = (field[at.group] for field in by_size)
     first = matrix * height + row * plan.rows
     end = jnp.where(at.is_spare, first, jnp.minimum(first + plan.rows, (matrix + 1) * height))
-    table = _table(first, end, column, matrix, start, stop - start, at.is_shared, is_other)
+    table = _table(first, end, column, matrix, start, stop - start, at.is_shared, right_index)
     return Schedule(count, table)

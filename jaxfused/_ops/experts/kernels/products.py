@@ -104,7 +104,7 @@ def _grouped_outer(call: Call) -> OuterProduct:
         call.results["out"],
         transposed=call.options["transposed"],
         slots=call.options["slots"],
-        has_other="other_right" in call.operands,
+        has_other_right="other_right" in call.operands,
     )
 
 

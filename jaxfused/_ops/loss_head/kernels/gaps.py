@@ -19,7 +19,7 @@ from jaxfused._kernels.matrices.product import (
     Term,
 )
 from jaxfused._kernels.row import Row
-from jaxfused._ops.loss_head.kernels.logits import BIAS, are_altered, logits_of, peaks_of
+from jaxfused._ops.loss_head.kernels.logits import BIAS, has_bias_or_softcap, logits_of, peaks_of
 
 _LOWEST_GAP = float(jnp.finfo(jnp.float16).min)
 
@@ -62,7 +62,7 @@ def _product(call: Call) -> RowProduct:
         per_block=("peaks", "totals"),
         biases=(BIAS,),
         has_long_epilogue=True,
-        has_large_epilogue=are_altered(call),
+        epilogue_needs_registers=has_bias_or_softcap(call),
     )
 
 

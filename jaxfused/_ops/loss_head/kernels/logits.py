@@ -62,7 +62,7 @@ def logits_of(block: Block, strip: Strip) -> Logits:
     return Logits(strip, strip.before(options["classes"], values, -jnp.inf), slopes, is_shown)
 
 
-def are_altered(call: Call) -> bool:
+def has_bias_or_softcap(call: Call) -> bool:
     """Whether the logits differ from the totals, and so take registers of their own."""
     return "bias" in call.operands or call.options["softcap"] is not None
 
@@ -133,7 +133,7 @@ def _product(name: str, epilogue: Callable[[Block], None], call: Call) -> RowPro
         per_block=tuple(name for name in ("peak", *_SUMS) if name in call.results),
         biases=(BIAS,),
         has_long_epilogue=True,
-        has_large_epilogue=are_altered(call),
+        epilogue_needs_registers=has_bias_or_softcap(call),
     )
 
 
