@@ -123,7 +123,8 @@ class Runner:
                 versions.setdefault(name, distribution.version)
         size = GPU_BYTES // 4 if device.platform == "gpu" else CPU_ELEMENTS
         ceiling = timing.ceiling(self._input(Operand((size,), "float32"), 0))
-        date = datetime.date.today().isoformat()
+        # The time of day tells apart two runs that measure the same ceiling.
+        date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M")
         run = Run(device.device_kind, device.platform, versions, timing.method(), date, ceiling)
         return run, providers.installed()
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -271,7 +272,12 @@ def test_unwritten_results_are_nan():
 @needs_triton
 def test_a_stray_access_raises_and_leaves_triton_unpatched():
     def members():
-        return [dict(vars(owner)) for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype)]
+        # Python adds a class's `__annotations__` when they are first read.
+        return {
+            (owner, name): inspect.getattr_static(owner, name)
+            for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype)
+            for name in set(dir(owner)) - {"__annotations__"}
+        }
 
     before, kernel, operands = members(), _copying(7), {"x": np.ones(6, "float32")}
     with pytest.raises(AssertionError, match="outside x"):
