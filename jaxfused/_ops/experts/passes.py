@@ -113,9 +113,8 @@ class Passes:
             gradients["dx"] = self._dx(rows, found, onto.get("dx"))
 
         # 3. `dweights` comes last, so the router's backward pass starts once `found` is freed.
-        of_parameters = self._dgate_and_dup(rows, found, wanted) | self._dbiases(
-            rows, found, wanted
-        )
+        of_parameters = self._dgate_and_dup(rows, found, wanted)
+        of_parameters |= self._dbiases(rows, found, wanted)
         dots, of_parameters = lax.optimization_barrier((found["dweights"], of_parameters))
         gradients |= of_parameters
         if "weights" in wanted:

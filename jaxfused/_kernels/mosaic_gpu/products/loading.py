@@ -105,11 +105,13 @@ class Loader:
     def _load_for_epilogue(self, product: RowProduct, work: Work, first_step: jax.Array) -> None:
         """Fill the stages that `reader.py` reads."""
         plan = self._plan
+        # With one slot for each token, `_rows` gives the pairs themselves.
         rows = self._rows(work.first, work.end, plan.rows, 1 if product.reorders else None)
 
         def load_step(number: Index, _: None) -> None:
             stage = self._ring.acquire(first_step + number)
             column = work.column_block * plan.columns + number * BOX
+            # The engine has nothing to copy, but the barrier still counts its warp's arrival.
             self._start(stage, work, [], [])
             for position, load in enumerate(product.loads):
                 at = position * plan.rows

@@ -42,7 +42,8 @@ class Reader:
             assembly.run(WAIT, barrier=ring.full(self._stage), phase=phase)
 
         # `ldmatrix` moves 16 columns. Each lane gives the swizzled address of 8 columns of a row.
-        row, piece = self._top + (lane & 15), (lane >> 4) ^ (lane & 7) ^ column // 8
+        row = self._top + (lane & 15)
+        piece = (lane >> 4) ^ (lane & 7) ^ (column // 8)
         at = ring.address + self._stage * ring.plan.stage_bytes + (row * ROW_BYTES + piece * 16)
         found = [
             assembly.run(

@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 class Schedule(NamedTuple):
     items: jax.Array  # How many there are, with shape (1,).
-    table: jax.Array  # (items, programs of a cluster, 8) holds each `Work` as 8 int32s.
+    table: jax.Array  # (items, programs of a cluster, 8). Each `Work` fills one cache sector.
 
 
 def item_of(cluster: Index, turn: Index, clusters: int) -> jax.Array:
